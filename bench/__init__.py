@@ -1,0 +1,1 @@
+"""The training job and the benchmarks: `python -m bench --help`."""

@@ -1,0 +1,1 @@
+"""Private: dtypes and arrays in, arrays out. Users import `mp_core`."""

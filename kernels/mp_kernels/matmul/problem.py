@@ -1,0 +1,29 @@
+"""A product as the kernels see it."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class MatmulProblem:
+    """`activation(a @ b + bias)`, summed in f32 and rounded once.
+
+    Operands: `a[batch, m, k]` and `b[batch, k, n]`, both of `dtype`, each stored with its last two axes
+    swapped if its `transpose_` flag is set; then `bias[batch, 1, n]` if there is a `bias_dtype`.
+
+    Results: `y[batch, m, n]` of `out_dtype`; then, `with_slope`, the activation's derivative at the f32 sum,
+    in the same shape and of `dtype`.
+    """
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    dtype: np.dtype
+    out_dtype: np.dtype
+    transpose_a: bool = False
+    transpose_b: bool = False
+    bias_dtype: np.dtype | None = None
+    activation: str | None = None
+    with_slope: bool = False

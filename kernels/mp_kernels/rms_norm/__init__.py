@@ -1,0 +1,1 @@
+"""RMSNorm computed in f32, with or without a residual sum before it."""

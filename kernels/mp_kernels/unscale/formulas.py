@@ -1,0 +1,27 @@
+"""The arithmetic that the reference and every kernel share."""
+
+import jax
+import jax.numpy as jnp
+
+# Squares are summed three times over, with the values shifted down, left alone and shifted up. For every
+# norm that fits f32 one of the three sums has neither overflowed nor lost its terms to underflow, and sums
+# from different programs and devices can simply be added.
+SHIFTS = (2.0**-70, 1.0, 2.0**80)
+_SMALLEST_TRUSTED_SUM = 2.0**-64
+
+
+def magnitude(values: jax.Array) -> jax.Array:
+    """`abs`, with inf for NaN: a maximum can drop a NaN, but never an inf."""
+    size = jnp.abs(values)
+    return jnp.where(size < jnp.inf, size, jnp.full_like(size, jnp.inf))
+
+
+def scaled_squares(magnitudes: jax.Array) -> list[jax.Array]:
+    shifted = [magnitudes * shift for shift in SHIFTS]
+    return [value * value for value in shifted]
+
+
+def norm_from_sums(sums: jax.Array) -> jax.Array:
+    """The L2 norm, from the three sums of `scaled_squares`."""
+    down, plain, up = (jnp.sqrt(sums[i]) / shift for i, shift in enumerate(SHIFTS))
+    return jnp.where(sums[1] < _SMALLEST_TRUSTED_SUM, up, jnp.where(sums[1] < jnp.inf, plain, down))

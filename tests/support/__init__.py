@@ -1,0 +1,1 @@
+"""Checkers that the tests share."""

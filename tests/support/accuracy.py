@@ -1,0 +1,32 @@
+"""The accuracy that docs/numerics.md promises, as an assertion."""
+
+import jax.numpy as jnp
+import numpy as np
+
+BOUNDS = {"bfloat16": 3e-3, "float16": 4e-4, "float32": 1e-5, "float64": 1e-12}
+SMALL = 256
+
+
+def f64(x):
+    return np.asarray(x).astype(np.float64)
+
+
+def normal(seed, shape, dtype, scale=1.0):
+    """Random values, rounded to `dtype` on the host."""
+    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(dtype)
+
+
+def assert_accurate(actual, expected, *, terms=None, bound=None):
+    """`expected` is float64. `terms` holds the summed magnitudes, for results whose terms cancel."""
+    dtype = np.dtype(actual.dtype)
+    bound = BOUNDS[dtype.name] if bound is None else bound
+    actual, expected = f64(actual), f64(expected)
+    assert actual.shape == expected.shape
+    error = np.abs(actual - expected)
+    if actual.size < SMALL:
+        info = jnp.finfo(dtype)
+        exponent = np.floor(np.log2(np.maximum(np.abs(expected), float(info.tiny))))
+        if (error <= 2.0**exponent * float(info.eps)).all():
+            return
+    size = np.linalg.norm(expected if terms is None else terms)
+    assert np.linalg.norm(error) <= bound * size, f"error {np.linalg.norm(error) / size:.3g} > {bound:g}"
