@@ -1,0 +1,30 @@
+"""`python -m bench train | ops | compile`."""
+
+import argparse
+import importlib
+import pathlib
+import sys
+
+COMMANDS = {
+    "train": "train a small byte-level model through the fused ops",
+    "ops": "time the ops on this machine's device, beside plain jnp",
+    "compile": "count launches, bytes and registers for a chip that need not be there",
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items()),
+    )
+    parser.add_argument("command", choices=COMMANDS, help="each has a --help of its own")
+    command = parser.parse_args(sys.argv[1:2]).command
+    # A plain checkout works without being installed.
+    sys.path.append(str(pathlib.Path(__file__).resolve().parents[1] / "kernels"))
+    # Imported late: each command sets up its environment before JAX reads it.
+    return int(importlib.import_module(f"bench.{command}.cli").main(sys.argv[2:]))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
