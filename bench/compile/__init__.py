@@ -1,0 +1,1 @@
+"""Compile for a chip that isn't there, and count what the program does: `python -m bench compile`."""

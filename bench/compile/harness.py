@@ -1,0 +1,83 @@
+"""Compiles a case in this process. Compilers keep state, so a process should stay with one target.
+
+Where libtpu is installed, `toolchain_env.keep_libtpu_offline()` must have run before this is imported.
+"""
+
+import atexit
+import contextlib
+import functools
+import importlib.util
+import os
+import pathlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from unittest import mock
+
+from bench.compile import hlo, machine_code, traffic
+from bench.compile.report import Case, Report
+from bench.compile.targets import lower_on, target_mesh
+from mp_kernels.chips import CHIPS
+
+# Of the last stage of the TPU compiler, only the table of unit use and spills.
+_LLO_FLAGS = "--xla_jf_dump_llo_text=true --xla_jf_dump_llo_pass_label_regex=final_hlo-static"
+
+
+def missing_toolchain(target: str) -> str | None:
+    """What to install to compile for the target; None if it is all there."""
+    if target not in CHIPS:
+        raise ValueError(f"Unknown target {target!r}. The targets are {', '.join(CHIPS)}.")
+    if CHIPS[target].platform == "tpu":
+        extra, present = "tpu", importlib.util.find_spec("libtpu") is not None
+    else:
+        extra = "cuda13"
+        present = bool(importlib.util.find_spec("jax_cuda13_plugin") and machine_code.find_ptxas())
+    return None if present else f'Compiling for {target} needs no chip, but: pip install "jax[{extra}]"'
+
+
+@functools.cache
+def _llo_dump() -> pathlib.Path:
+    """libtpu reads its flags once, when it is first used, so a process has one folder for all its dumps."""
+    folder = tempfile.mkdtemp(prefix="llo-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    flags = f"--xla_jf_dump_to={folder} {_LLO_FLAGS}"
+    os.environ["LIBTPU_INIT_ARGS"] = f"{os.environ.get('LIBTPU_INIT_ARGS', '')} {flags}".strip()
+    return pathlib.Path(folder)
+
+
+@contextlib.contextmanager
+def _dumping(target: str, inspect: str) -> Iterator[tuple[pathlib.Path, dict[str, str] | None]]:
+    """An empty folder that the compiler dumps into, and the compiler options that make it do so."""
+    if CHIPS[target].platform == "tpu":
+        for stale in _llo_dump().iterdir():
+            stale.unlink()
+        yield _llo_dump(), None
+        return
+    with tempfile.TemporaryDirectory() as dump, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump):
+        options = {"xla_dump_to": dump, "xla_dump_emitter_re": "ptx"}
+        yield pathlib.Path(dump), None if inspect == "none" else options
+
+
+def prepare(target: str) -> None:
+    """Call this before anything asks for the target's devices."""
+    if advice := missing_toolchain(target):
+        raise ModuleNotFoundError(advice)
+    if CHIPS[target].platform == "tpu":
+        _llo_dump()
+
+
+def compile_case(target: str, case: Case) -> Report:
+    prepare(target)
+    with case.scope():
+        lowered = lower_on(case.mesh or target_mesh(target), case.fn, case.args, case.donate)
+    read_kernels = machine_code.tpu_kernels if CHIPS[target].platform == "tpu" else machine_code.gpu_kernels
+    with _dumping(target, case.inspect) as (dump, options):
+        compiled = lowered.compile(compiler_options=options)
+        text = compiled.as_text()
+        module = hlo.parse(text)
+        kernels = read_kernels(dump, module, case.inspect)
+    steps, memory = traffic.launches(module), compiled.memory_analysis()
+    if case.inspect != "none" and any(step.pallas for step in steps) and not any(k.pallas for k in kernels):
+        # Or "no spills" would hold for want of kernels to look at.
+        raise RuntimeError(f"The program holds Pallas kernels, but the {target} compiler dumped none.")
+    return Report(target, steps, kernels, memory.temp_size_in_bytes, memory.alias_size_in_bytes, text)

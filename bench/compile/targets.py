@@ -1,0 +1,95 @@
+"""Devices that exist only for the compiler, and lowering for them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh
+
+from mp_kernels.chips import CHIPS, KIB, Chip
+
+_TPU_TOPOLOGIES = {
+    "v4": "v4:2x2x1",
+    "v5e": "v5e:2x2",
+    "v5p": "v5p:2x2x1",
+    "v6e": "v6e:2x2",
+    "v7x": "tpu7x:2x2x1",
+}
+# What XLA's cost model asks beyond `Chip`: f32 units an SM, GHz, bytes a second, and bytes of L2.
+_GPU_RATES = {
+    "a100": (64, 1.41, 2_039_040_000_000, 41_943_040),
+    "h100": (128, 1.98, 3_352_320_000_000, 52_428_800),
+    "b200": (128, 1.965, 7_672_320_000_000, 132_644_864),
+}
+
+
+def _gpu_description(chip: Chip) -> str:
+    """XLA's `GpuTargetConfigProto`, as text."""
+    units, gigahertz, bandwidth, l2 = _GPU_RATES[chip.name]
+    major, minor = chip.capability
+    extension = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+    facts = {
+        "core_count": chip.cores,
+        "fpus_per_core": units,
+        "clock_rate_ghz": gigahertz,
+        "memory_bandwidth": bandwidth,
+        "l2_cache_size": l2,
+        "device_memory_size": 79 << 30,
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_block_limit": 65536,
+        "registers_per_core_limit": 65536,
+        "shared_memory_per_block": 48 * KIB,
+        "shared_memory_per_block_optin": chip.fast_memory,
+        "shared_memory_per_core": chip.fast_memory + KIB,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 65535,
+        "block_dim_limit_z": 65535,
+        "cuda_compute_capability": f"{{ major: {major} minor: {minor} feature_extension: {extension} }}",
+    }
+    fields = " ".join(f"{name}: {value}" for name, value in facts.items())
+    return f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "{chip.kind}"'
+
+
+@functools.cache
+def _devices(target: str) -> Sequence[Any]:
+    chip = CHIPS[target]
+    if chip.platform == "tpu":
+        return topologies.get_topology_desc(_TPU_TOPOLOGIES[target], "tpu").devices
+    description = _gpu_description(chip)
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology="1x1x1").devices
+
+
+def target_mesh(target: str, axes: dict[str, int] | None = None, *, explicit: bool = False) -> Mesh:
+    """A mesh of the target's devices, such as `{"data": 2, "model": 2}`. By default, one device."""
+    axes = axes or {"device": 1}
+    devices, count = _devices(target), math.prod(axes.values())
+    if count > len(devices):
+        raise ValueError(f"The mesh {axes} needs {count} devices, and target {target!r} has {len(devices)}.")
+    kind = AxisType.Explicit if explicit else AxisType.Auto
+    grid = np.array(devices[:count]).reshape(tuple(axes.values()))
+    return Mesh(grid, tuple(axes), axis_types=(kind,) * len(axes))
+
+
+def lower_on(mesh: Mesh, fn: Callable[..., Any], args: Sequence[Any], donate: Sequence[int]) -> Any:
+    """`jit(fn).lower(*args)` on the mesh. Arguments that aren't sharded over it are replicated."""
+
+    def placed(arg: Any) -> jax.ShapeDtypeStruct:
+        sharding = getattr(arg, "sharding", None)
+        if getattr(sharding, "mesh", None) != mesh:
+            sharding = jax.NamedSharding(mesh, jax.P())
+        if not hasattr(arg, "dtype"):
+            arg = jax.typeof(arg)
+        return jax.ShapeDtypeStruct(arg.shape, arg.dtype, sharding=sharding)
+
+    args = jax.tree.map(placed, tuple(args))
+    first = mesh.devices.flat[0]
+    # Pallas reads a GPU's compute capability from the default device.
+    default = first if first.platform == "gpu" else None
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), jax.default_device(default):
+        return jax.jit(fn, donate_argnums=tuple(donate)).lower(*args)

@@ -1,0 +1,157 @@
+"""What an optimized HLO module launches, and the bytes that each launch reads and writes.
+
+A launch reads each distinct operand once and writes each result once, however it tiles them and in whichever
+memory they lie. A slice reads only its part, and an update in place writes only its part.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from bench.compile.hlo import Computation, Instruction, Module
+from bench.compile.report import Launch
+
+_FREE = {
+    *("parameter", "constant", "tuple", "get-tuple-element", "bitcast"),
+    *("after-all", "add-dependency", "opt-barrier", "partition-id", "replica-id"),
+}
+_FREE_CUSTOM_CALLS = {"AllocateBuffer", "ConcatBitcast", "AssumeGatherIndicesInBound"}
+_PALLAS_CUSTOM_CALLS = re.compile(r"tpu_custom_call|mosaic_gpu|triton")
+_PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
+_REARRANGING = {"copy", "transpose", "pad", "reshape", "concatenate", "slice"}
+
+
+def launches(module: Module) -> tuple[Launch, ...]:
+    return tuple(_launches(module, module.entry))
+
+
+def _launches(module: Module, computation: Computation) -> Iterator[Launch]:
+    for instruction in computation.instructions.values():
+        if instruction.opcode == "while":
+            trips = _trip_count(module, computation, instruction)
+            for name in instruction.callees("condition") + instruction.callees("body"):
+                for launch in _launches(module, module.computations[name]):
+                    exact = launch.exact and trips is not None
+                    times = launch.times * (1 if trips is None else trips)
+                    yield dataclasses.replace(launch, times=times, exact=exact)
+        elif instruction.opcode == "conditional":
+            keys = ("branch_computations", "true_computation", "false_computation")
+            names = [name for key in keys for name in instruction.callees(key)]
+            branches = [list(_launches(module, module.computations[name])) for name in names]
+            yield from max(branches, key=lambda branch: sum(each.bytes * each.times for each in branch))
+        elif _is_free(computation, instruction):
+            continue
+        elif instruction.opcode in ("call", "async-start"):
+            (name,) = instruction.callees("(?:calls|to_apply)")
+            yield from _launches(module, module.computations[name])
+        else:
+            yield _launch(module, computation, instruction)
+
+
+def _is_free(computation: Computation, instruction: Instruction) -> bool:
+    opcode, arrays = instruction.opcode, instruction.arrays
+    if opcode in _FREE or opcode.endswith(("-done", "-update")):
+        return True
+    if opcode == "custom-call":
+        return _target(instruction) in _FREE_CUSTOM_CALLS
+    if opcode in ("copy-start", "slice-start") or instruction.name.startswith("slice-start"):
+        # A TPU's prefetch into VMEM, or eviction from it. The launch that uses the array pays for it.
+        return arrays[0].memory_space != arrays[1].memory_space
+    # A TPU (its layouts are tiled) does unfused arithmetic on scalars between its launches.
+    operands = [array for name in instruction.operands for array in computation.instructions[name].arrays]
+    on_tpu = any("T(" in array.layout for array in arrays)
+    scalar = all(array.shape in ((), (1,)) for array in (*arrays, *operands))
+    return on_tpu and scalar and opcode != "fusion" and not opcode.startswith(("all-", "collective-"))
+
+
+def _target(instruction: Instruction) -> str:
+    return instruction.find(r'custom_call_target="([^"]*)"')
+
+
+def _trip_count(module: Module, computation: Computation, loop: Instruction) -> int | None:
+    if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
+        return int(known)
+    # The TPU compiler leaves no note, so recognise the loops of `scan` and `fori_loop`: `counter < constant`.
+    condition = module.computations[loop.callees("condition")[0]]
+    state = computation.instructions[loop.operands[0]]
+    if condition.root.find(r"direction=(\w+)") != "LT" or state.opcode != "tuple":
+        return None
+    counter, stop = (condition.source(name, ("copy",)) for name in condition.root.operands)
+    if counter.opcode != "get-tuple-element" or stop.opcode != "constant":
+        return None
+    index = int(counter.find(r"index=(\d+)"))
+    start = computation.source(state.operands[index], ("copy",))
+    body = module.computations[loop.callees("body")[0]]
+    advance = body.source(body.root.operands[index], ("copy",))
+    steps = [body.source(name, ("copy",)).arguments for name in advance.operands]
+    if start.opcode != "constant" or advance.opcode != "add" or "1" not in steps:
+        return None
+    return max(int(stop.arguments) - int(start.arguments), 0)
+
+
+def _launch(module: Module, computation: Computation, instruction: Instruction) -> Launch:
+    read = sum(
+        _read_by(module, instruction, computation.instructions[name]) for name in set(instruction.operands)
+    )
+    target = _target(instruction)
+    opcodes = set(_opcodes(module, instruction)) - _FREE - {"convert"}
+    return Launch(
+        name=instruction.name,
+        opcode=instruction.opcode,
+        target=target,
+        source=instruction.find(r'op_name="([^"]*)"'),
+        read=read,
+        written=_written_by(module, computation, instruction),
+        pallas=bool(_PALLAS_CUSTOM_CALLS.search(target)),
+        rearranges=bool(opcodes) and opcodes <= _REARRANGING,
+    )
+
+
+def _fused(module: Module, fusion: Instruction) -> Computation:
+    return module.computations[fusion.callees("calls")[0]]
+
+
+def _opcodes(module: Module, instruction: Instruction) -> Iterator[str]:
+    if instruction.opcode != "fusion":
+        yield instruction.opcode.removesuffix("-start")
+        return
+    for inner in _fused(module, instruction).instructions.values():
+        yield from _opcodes(module, inner)
+
+
+def _read_by(module: Module, user: Instruction, value: Instruction) -> int:
+    """How many of a value's bytes one of its users reads."""
+    positions = [index for index, name in enumerate(user.operands) if name == value.name]
+    if user.opcode == "fusion":
+        fused = _fused(module, user)
+        return min(value.bytes, sum(_read_in(module, fused, fused.parameter(index)) for index in positions))
+    if positions == [0] and user.opcode in _PARTIAL_READS:
+        return min(value.bytes, user.bytes)
+    if positions == [0] and user.opcode == "dynamic-update-slice":
+        return 0
+    return value.bytes
+
+
+def _read_in(module: Module, fused: Computation, value: Instruction) -> int:
+    if value is fused.root:
+        return value.bytes
+    return sum(
+        _read_in(module, fused, user) if user.opcode == "bitcast" else _read_by(module, user, value)
+        for user in fused.users(value.name)
+    )
+
+
+def _written_by(module: Module, computation: Computation, instruction: Instruction) -> int:
+    opcode, arrays = instruction.opcode, instruction.arrays
+    if opcode == "fusion":
+        fused = _fused(module, instruction)
+        names = fused.root.operands if fused.root.opcode == "tuple" else [fused.root.name]
+        return sum(_written_by(module, fused, fused.source(name)) for name in names)
+    if opcode == "dynamic-update-slice":
+        return computation.instructions[instruction.operands[1]].bytes
+    if opcode.endswith("-start"):
+        # Its own result also holds its operands.
+        return sum(done.bytes for done in computation.users(instruction.name))
+    if "cublas" in _target(instruction) and len(arrays) > 1 and arrays[-1].dtype == "s8":
+        return instruction.bytes - arrays[-1].bytes  # the library's workspace
+    return instruction.bytes
