@@ -1,0 +1,229 @@
+"""Unscaling and gradient statistics in Pallas Triton, many leaves a launch.
+
+Each leaf is an operand of its own, so nothing is concatenated. A program belongs to one leaf, which it finds
+by a binary search that is compiled into the kernel.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from mp_kernels.backend import F32, ceil_div, next_power_of_two, result
+from mp_kernels.chips import Chip
+from mp_kernels.triton_common import launch, load_f32, loop, store
+from mp_kernels.unscale.formulas import SHIFTS, magnitude, scaled_squares
+from mp_kernels.unscale.problem import StatsProblem, TreeProblem, UnscaleProblem
+from mp_kernels.unscale.tiles_triton import TritonTiles, triton_candidates
+
+candidates = triton_candidates
+
+_WHOLE = pl.BlockSpec()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """One launch. Its grid is (programs, groups), and a program walks `steps` blocks of one leaf."""
+
+    sizes: tuple[int, ...]
+    groups: int
+    block: int
+    steps: int
+    warps: int
+
+    @functools.cached_property
+    def starts(self) -> tuple[int, ...]:
+        """Each leaf's first program, and then the number of programs."""
+        return (0, *itertools.accumulate(ceil_div(size, self.steps * self.block) for size in self.sizes))
+
+
+def refusal(problem: TreeProblem, chip: Chip) -> str | None:
+    return None
+
+
+def run(
+    problem: UnscaleProblem | StatsProblem, tiles: TritonTiles, *arrays: jax.Array, interpret: Any
+) -> list[jax.Array]:
+    inv_scale, *leaves = (lax.reshape(array, (array.size,)) for array in arrays)
+    lead = () if problem.groups is None else (problem.groups,)
+    if isinstance(problem, StatsProblem):
+        order, rows = [], []
+        for members, plan in _plans(problem, tiles):
+            order += members
+            rows.append(_stats(plan, interpret, inv_scale, [leaves[i] for i in members]))
+        table = jnp.concatenate(rows, axis=1)[:, np.argsort(order).astype(np.int32)]
+        return [table[..., 0].reshape(*lead, -1), table[..., 1:].reshape(*lead, -1, len(SHIFTS))]
+
+    unscaled, flags = {}, []
+    for members, plan in _plans(problem, tiles):
+        out_dtypes = tuple(problem.out_dtypes[i] for i in members)
+        in_place = tuple(problem.in_place[i] for i in members)
+        *outputs, flag = _unscale(
+            plan, out_dtypes, in_place, interpret, inv_scale, [leaves[i] for i in members]
+        )
+        unscaled.update(zip(members, outputs, strict=True))
+        flags.append(flag)
+    results = [lax.reshape(unscaled[i], (*lead, *shape)) for i, shape in enumerate(problem.shapes)]
+    return [*results, jnp.max(jnp.concatenate(flags, axis=1), axis=1).reshape(lead)]
+
+
+def _plans(problem: TreeProblem, tiles: TritonTiles) -> Iterator[tuple[list[int], _Plan]]:
+    """The launches, each with the positions of its leaves."""
+    sizes, groups = [math.prod(shape) for shape in problem.shapes], problem.groups or 1
+    # With like leaves together, small ones get small blocks, and equal launches are compiled once.
+    order = sorted(range(len(sizes)), key=lambda i: (sizes[i], problem.dtypes[i].name))
+    for first in range(0, len(order), tiles.leaves):
+        members = order[first : first + tiles.leaves]
+        block = min(tiles.block, max(next_power_of_two(sizes[members[-1]]), 32))
+        blocks = [ceil_div(sizes[i], block) for i in members]
+        steps = min(ceil_div(groups * sum(blocks), tiles.programs), max(blocks))
+        warps = max(tiles.warps * block // tiles.block, 1)
+        yield members, _Plan(tuple(sizes[i] for i in members), groups, block, steps, warps)
+
+
+def _walk(
+    plan: _Plan,
+    visit: Callable[[int, jax.Array, jax.Array], jax.Array],
+    combine: Callable[[Any, jax.Array], Any],
+    carry: Any,
+) -> Any:
+    """Folds `visit(leaf, offsets, mask)` over this program's blocks. Only `visit` is compiled once a leaf."""
+    program, group = pl.program_id(0), pl.program_id(1)
+
+    def search(step: jax.Array, low: int, high: int) -> jax.Array:
+        if high - low > 1:
+            middle = (low + high) // 2
+            return lax.cond(
+                lax.lt(program, np.int32(plan.starts[middle])),
+                lambda: search(step, low, middle),
+                lambda: search(step, middle, high),
+            )
+        size = plan.sizes[low]
+        index = (program - plan.starts[low]) * plan.steps + step
+        offsets = index * plan.block + lax.iota(np.int32, plan.block)
+        mask = offsets < size
+        if size + plan.steps * plan.block > 2**31:  # the offsets of blocks past the leaf's end can wrap
+            mask &= index < ceil_div(size, plan.block)
+        return visit(low, offsets + group * size if plan.groups > 1 else offsets, mask)
+
+    return loop(plan.steps, lambda step, carry: combine(carry, search(step, 0, len(plan.sizes))), carry)
+
+
+def _operands(inv_scale: jax.Array, leaves: Sequence[jax.Array]) -> dict[str, tuple[jax.Array, pl.BlockSpec]]:
+    return {"inv_scale": (inv_scale, _WHOLE)} | {f"leaf{i}": (leaf, _WHOLE) for i, leaf in enumerate(leaves)}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _unscale(
+    plan: _Plan,
+    out_dtypes: tuple[np.dtype, ...],
+    in_place: tuple[bool, ...],
+    interpret: Any,
+    inv_scale: jax.Array,
+    leaves: Sequence[jax.Array],
+) -> list[jax.Array]:
+    """The unscaled leaves; then `[groups, programs]`, 1 where a program stored an inf or a NaN."""
+
+    def kernel(refs: dict[str, Any]) -> None:
+        factor = refs["inv_scale"][pl.program_id(1)]
+
+        def visit(leaf: int, offsets: jax.Array, mask: jax.Array) -> jax.Array:
+            values = load_f32(refs[f"leaf{leaf}"].at[offsets], mask) * factor
+            stored = store(refs[f"out{leaf}"].at[offsets], values, mask).astype(F32)
+            return lax.select(mask, stored, lax.full_like(stored, 0))  # 0 × an infinite factor is NaN
+
+        peaks = _walk(
+            plan,
+            visit,
+            lambda peaks, stored: jnp.maximum(peaks, magnitude(stored)),
+            jnp.zeros(plan.block, F32),
+        )
+        refs["flags"][pl.program_id(1), pl.program_id(0)] = (jnp.max(peaks) == jnp.inf).astype(np.int32)
+
+    results = {f"out{i}": (result(leaves[i].shape, dtype), _WHOLE) for i, dtype in enumerate(out_dtypes)}
+    outputs = launch(
+        kernel,
+        "unscale_triton",
+        _operands(inv_scale, leaves),
+        results | {"flags": (result((plan.groups, plan.starts[-1]), np.int32), _WHOLE)},
+        grid=(plan.starts[-1], plan.groups),
+        warps=plan.warps,
+        aliases={f"leaf{i}": f"out{i}" for i, donated in enumerate(in_place) if donated},
+        interpret=interpret,
+    )
+    return list(outputs.values())
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _stats(plan: _Plan, interpret: Any, inv_scale: jax.Array, leaves: Sequence[jax.Array]) -> jax.Array:
+    """`[groups, leaves, 4]`: each leaf's largest magnitude, and its three sums of squares."""
+
+    def kernel(refs: dict[str, Any]) -> None:
+        factor = refs["inv_scale"][pl.program_id(1)]
+
+        def visit(leaf: int, offsets: jax.Array, mask: jax.Array) -> jax.Array:
+            values = load_f32(refs[f"leaf{leaf}"].at[offsets], mask) * factor
+            return lax.select(mask, values, lax.full_like(values, 0))  # 0 × an infinite factor is NaN
+
+        def combine(carry: list[jax.Array], values: jax.Array) -> list[jax.Array]:
+            sizes = magnitude(values)
+            sums = [total + squares for total, squares in zip(carry[1:], scaled_squares(sizes), strict=True)]
+            return [jnp.maximum(carry[0], sizes), *sums]
+
+        peaks, *sums = _walk(plan, visit, combine, [jnp.zeros(plan.block, F32)] * (1 + len(SHIFTS)))
+        for i, value in enumerate([jnp.max(peaks), *map(jnp.sum, sums)]):
+            refs["partials"][pl.program_id(1), pl.program_id(0), jnp.int32(i)] = value
+
+    partials = launch(
+        kernel,
+        "grad_stats_triton",
+        _operands(inv_scale, leaves),
+        {"partials": (result((plan.groups, plan.starts[-1], 1 + len(SHIFTS)), F32), _WHOLE)},
+        grid=(plan.starts[-1], plan.groups),
+        warps=plan.warps,
+        interpret=interpret,
+    )["partials"]
+    return _gather_partials(plan, partials, interpret)
+
+
+def _gather_partials(plan: _Plan, partials: jax.Array, interpret: Any) -> jax.Array:
+    """Reduces the programs' partials leaf by leaf. XLA's segment sum would use atomics."""
+    fields = partials.shape[-1]
+    most = max(end - start for start, end in itertools.pairwise(plan.starts))
+    block = min(next_power_of_two(most), 512)
+
+    def kernel(refs: dict[str, Any]) -> None:
+        leaf = pl.program_id(0)
+        start, end = refs["starts"][leaf], refs["starts"][leaf + 1]
+        is_peak = lax.broadcasted_iota(np.int32, (1, fields), 1) == 0
+
+        def add(step: jax.Array, total: jax.Array) -> jax.Array:
+            first = start + step * block
+            mask = first + lax.broadcasted_iota(np.int32, (block, 1), 0) < end
+            values = load_f32(refs["partials"].at[pl.ds(first, block), :], mask)
+            return jnp.where(is_peak, jnp.maximum(total, values), total + values)
+
+        total = loop(ceil_div(most, block), add, jnp.zeros((block, fields), F32))
+        refs["table"][...] = jnp.where(
+            is_peak, jnp.max(total, axis=0, keepdims=True), jnp.sum(total, axis=0, keepdims=True)
+        )
+
+    own_group = pl.BlockSpec((None, max(plan.starts[-1], block), fields), lambda _, group: (group, 0, 0))
+    own_row = pl.BlockSpec((None, 1, fields), lambda leaf, group: (group, leaf, 0))
+    return launch(
+        kernel,
+        "grad_stats_triton_leaves",
+        {"starts": (np.array(plan.starts, np.int32), _WHOLE), "partials": (partials, own_group)},
+        {"table": (result((plan.groups, len(plan.sizes), fields), F32), own_row)},
+        grid=(len(plan.sizes), plan.groups),
+        warps=4,
+        interpret=interpret,
+    )["table"]
