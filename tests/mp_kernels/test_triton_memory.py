@@ -1,0 +1,109 @@
+"""The Triton IR of every kernel, run with real addresses: in bounds, free of races, and right."""
+
+
+import jax
+import pytest
+
+from mp_kernels.backend import BF16, F16, F32
+from mp_kernels.matmul.tiles_triton import TritonTiles as MatmulTiles
+from mp_kernels.rms_norm.tiles_triton import TritonTiles as NormTiles
+from mp_kernels.unscale.tiles_triton import TritonTiles as TreeTiles
+from tests.support import triton_cases as cases
+from tests.support import triton_ir
+
+# Small tiles give small problems many programs, several steps and a short last band of tiles.
+SMALL_MATMUL = MatmulTiles(16, 32, 16, 4, 2, 2)
+SEVERAL_ROWS = NormTiles(4, 64, 1, 3)
+LOOPED = NormTiles(2, 16, 1, 2)
+SMALL_TREE = TreeTiles(32, 1, 4, 8)
+LEAVES = [(7, 33), (), (64,), (1,), (3, 5, 2), (513,)]
+MIXED = (F16, BF16, F32)
+FUSED_BACKWARD = {"groups": 2, "eps": 0.0, "scale_offset": 1.0, "dsum_dtype": F32, "dx_dtypes": (F16, F32)}
+
+VARIANTS = {
+    "matmul": (cases.matmul(33, 65, 40, batch=2), SMALL_MATMUL),
+    "matmul a.T": (cases.matmul(33, 65, 40, transpose_a=True, out_dtype=F32), SMALL_MATMUL),
+    "matmul b.T": (cases.matmul(33, 65, 40, transpose_b=True, dtype=F16, out_dtype=BF16), SMALL_MATMUL),
+    "matmul a.T b.T": (cases.matmul(64, 64, 32, transpose_a=True, transpose_b=True), SMALL_MATMUL),
+    "matmul 1x1x1": (cases.matmul(1, 1, 1), None),
+    "linear": (cases.matmul(17, 40, 9, batch=3, bias_dtype=BF16, dtype=F16), SMALL_MATMUL),
+    **{
+        f"linear {name}": (cases.matmul(19, 40, 33, bias_dtype=F32, activation=name, with_slope=True), None)
+        for name in ("relu", "gelu", "silu")
+    },
+    "norm": (cases.norm(13, 50, groups=2, scale_offset=1.0, eps=0.0), SEVERAL_ROWS),
+    "norm width 1": (cases.norm(5, 1, F32), None),
+    "norm one row": (cases.norm(1, 64, F16, scale_dtype=None, out_dtype=BF16), None),
+    "norm looped": (cases.norm(5, 50, F16, groups=2), LOOPED),
+    "add norm": (cases.norm(13, 50, F16, residual_dtype=BF16, out_dtype=F32), SEVERAL_ROWS),
+    "add norm looped": (cases.norm(5, 50, residual_dtype=F32, scale_dtype=None), LOOPED),
+    "backward": (cases.norm_backward(29, 50), SEVERAL_ROWS),
+    "backward width 1": (cases.norm_backward(5, 1, F32), None),
+    "backward fused": (cases.norm_backward(29, 50, **FUSED_BACKWARD), SEVERAL_ROWS),
+    "backward no scale": (cases.norm_backward(9, 50, F16, scale_dtype=None, with_dscale=False), None),
+    "backward looped": (cases.norm_backward(9, 50, **FUSED_BACKWARD), LOOPED),
+    "backward looped dx": (cases.norm_backward(4, 48, scale_dtype=None, with_dscale=False), LOOPED),
+    "unscale": (cases.unscale(LEAVES, MIXED, (F32, F16, BF16, F32)), SMALL_TREE),
+    "unscale in place": (cases.unscale(LEAVES, MIXED, MIXED, groups=3, in_place=(True, False)), SMALL_TREE),
+    "unscale one scalar": (cases.unscale([()]), None),
+    "stats": (cases.stats(LEAVES, MIXED), SMALL_TREE),
+    "stats groups": (cases.stats(LEAVES[:3], MIXED, groups=3), None),
+}
+TUNABLE = {
+    "matmul": cases.matmul(257, 260, 264),
+    "norm": cases.norm(37, 576),
+    "backward": cases.norm_backward(37, 576),
+    "unscale": cases.unscale([(4099,), (5,)]),
+}
+TUNABLE_SLOW = {
+    "linear": cases.matmul(264, 264, 264, transpose_a=True, bias_dtype=F32, activation="gelu"),
+    "decode": cases.matmul(3, 520, 1032, transpose_b=True),
+    "wide norm": cases.norm(3, 8200, residual_dtype=F32),
+    "very wide norm": cases.norm(3, 50257),
+    "wide backward": cases.norm_backward(19, 8200),
+    "very wide backward": cases.norm_backward(9, 50257),
+    "stats": cases.stats([(4099,), (5,)]),
+}
+
+
+def each(table, *marks):
+    return [pytest.param(value, id=name, marks=marks) for name, value in table.items()]
+
+
+def simulate(problem, tiles=None, arrays=None):
+    return triton_ir.simulate(cases.kernel(problem, tiles), *(arrays or cases.operands(problem)))
+
+
+@pytest.mark.parametrize("variant", each(VARIANTS))
+def test_variant(variant):
+    problem, tiles = variant
+    results, launches = simulate(problem, tiles)
+    assert launches
+    cases.assert_right(problem, cases.operands(problem), results)
+
+
+@pytest.mark.parametrize("problem", each(TUNABLE) + each(TUNABLE_SLOW, pytest.mark.slow))
+def test_every_candidate(problem):
+    for tiles in cases.candidates(problem):
+        cases.assert_right(problem, cases.operands(problem), simulate(problem, tiles)[0])
+
+
+STRICT = ("matmul a.T", "linear gelu", "add norm looped", "backward looped", "unscale in place", "stats")
+
+
+@pytest.mark.parametrize(
+    "variant",
+    each({name: VARIANTS[name] for name in STRICT})
+    + each({name: VARIANTS[name] for name in VARIANTS if name not in STRICT}, pytest.mark.slow),
+)
+def test_x64_and_strict_modes(variant):
+    problem, tiles = variant
+    arrays = cases.operands(problem)
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.default_matmul_precision("highest"),
+    ):
+        cases.assert_right(problem, arrays, simulate(problem, tiles)[0])
+        cases.assert_right(problem, arrays, jax.jit(cases.kernel(problem, tiles, interpret=True))(*arrays))
