@@ -1,0 +1,130 @@
+"""Hopper products in which m, n or k is 1. TMA cannot tile a vector, and they have no use for wgmma.
+
+A program is one warpgroup that loads straight into registers and writes a part of the result that no other
+program touches, so there is nothing to synchronise.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mp_kernels.backend import F32, result
+from mp_kernels.matmul.activations import activate
+from mp_kernels.matmul.problem import MatmulProblem
+from mp_kernels.matmul.tiles_mosaic_gpu import MosaicGpuVectorTiles
+from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, program_grid
+
+# Given the program's index, one batch entry of both operands, and of the bias or None: the f32 sums with
+# the bias added, and where in the `[m, n]` result they belong.
+_Part = Callable[[jax.Array, Any, Any, Any], tuple[jax.Array, Any]]
+
+
+def launch(
+    name: str,
+    problem: MatmulProblem,
+    tiles: MosaicGpuVectorTiles,
+    a: jax.Array,
+    b: jax.Array,
+    *bias: jax.Array,
+) -> Sequence[jax.Array]:
+    batch, m, n, k, b_is_transposed = problem.batch, problem.m, problem.n, problem.k, problem.transpose_b
+    if n == 1:
+        # Transposing a vector moves nothing, so transpose the product: the result's long axis is last.
+        a, b, m, n, b_is_transposed = b, a, 1, m, not problem.transpose_a
+    if k == 1:
+        b_shape, (parts, part) = (1, n), _outer(m, n, tiles) if n > 1 else (1, _scalars)
+    elif b_is_transposed or n == 1:
+        b_shape, (parts, part) = (n, k), _dot_with_rows(n, k, tiles)
+    else:
+        b_shape, (parts, part) = (k, n), _sum_of_rows(n, k, tiles)
+
+    def kernel(a: Any, b: Any, *refs: Any) -> None:
+        entry, index = divide(lax.axis_index("program"), parts)
+        z, where = part(index, a.at[entry], b.at[entry], refs[0].at[entry] if bias else None)
+        for target, value in zip(
+            refs[len(bias) :], apply(lambda z: activate(problem.activation, z), z), strict=False
+        ):
+            target[entry, *where] = value.astype(target.dtype)
+
+    dtypes = [problem.out_dtype, problem.dtype][: 1 + problem.with_slope]
+    results = program_grid(
+        name,
+        kernel,
+        batch * parts,
+        out_type=[result((batch, m, n), dtype) for dtype in dtypes],
+    )(a.reshape(batch, 1, m * k), b.reshape(batch, *b_shape), *bias)
+    return [array.reshape(batch, problem.m, problem.n) for array in results]
+
+
+def _add_bias(z: jax.Array, bias: Any, load: Callable[[], jax.Array]) -> jax.Array:
+    if bias is None:
+        return z
+    # A product that was transposed has one bias for all its columns.
+    return z + (bias[0, 0].astype(F32) if bias.shape[1] == 1 else load())
+
+
+def _scalars(index: jax.Array, a: Any, b: Any, bias: Any) -> tuple[jax.Array, Any]:
+    z = a[0, 0].astype(F32) * b[0, 0].astype(F32)
+    return z if bias is None else z + bias[0, 0].astype(F32), (0, 0)
+
+
+def _outer(m: int, n: int, tiles: MosaicGpuVectorTiles) -> tuple[int, _Part]:
+    """k = 1: `a[m]` times `b[1, n]`."""
+    block = Block(1, math.gcd(n, 1024), WARPGROUP) if m == 1 else Block(tiles.block_elements // 128, 128, 16)
+
+    def part(index: jax.Array, a: Any, b: Any, bias: Any) -> tuple[jax.Array, Any]:
+        down, across = divide(index, n // block.columns)
+        rows, columns = pl.ds(down * block.rows, block.rows), pl.ds(across * block.columns, block.columns)
+        z = block.spread(block.load_per_row(a.at[0, rows])) * block.load_row(b.at[:, columns])
+        return _add_bias(z, bias, lambda: block.load_row(bias.at[:, columns])), (rows, columns)
+
+    return (m // block.rows) * (n // block.columns), part
+
+
+def _dot_with_rows(n: int, k: int, tiles: MosaicGpuVectorTiles) -> tuple[int, _Part]:
+    """m = 1: the dot of `a[1, k]` with each row of `b[n, k]`."""
+    if n == 1:
+        block = Block(1, math.gcd(k, tiles.block_elements), WARPGROUP)
+    else:
+        columns = math.gcd(k, tiles.block_elements // 8)
+        block = Block(tiles.block_elements // columns, columns, 16)
+
+    def part(index: jax.Array, a: Any, b: Any, bias: Any) -> tuple[jax.Array, Any]:
+        rows = pl.ds(index * block.rows, block.rows)
+
+        def add_step(step: jax.Array, sums: jax.Array) -> jax.Array:
+            depth = pl.ds(step * block.columns, block.columns)
+            return sums + block.load_row(a.at[:, depth]) * block.load(b.at[rows, depth])
+
+        z = block.row_sums(lax.fori_loop(0, k // block.columns, add_step, block.zeros()))
+        return _add_bias(z, bias, lambda: block.load_per_row(bias.at[0, rows])), (0, rows if n > 1 else 0)
+
+    return n // block.rows, part
+
+
+def _sum_of_rows(n: int, k: int, tiles: MosaicGpuVectorTiles) -> tuple[int, _Part]:
+    """m = 1: the rows of `b[k, n]`, weighted by `a[1, k]`. Narrow blocks, as only n gives more programs."""
+    columns = tiles.block_elements // 128
+    # Mosaic GPU sums across warps only in vectors of up to four f32.
+    block = Block(128, columns, columns // 4, widest_vector=4)
+
+    def part(index: jax.Array, a: Any, b: Any, bias: Any) -> tuple[jax.Array, Any]:
+        across = pl.ds(index * columns, columns)
+
+        def add_step(step: jax.Array, sums: jax.Array) -> jax.Array:
+            depth = pl.ds(step * block.rows, block.rows)
+            return sums + block.spread(block.load_per_row(a.at[0, depth])) * block.load(b.at[depth, across])
+
+        def load_bias() -> jax.Array:
+            return plgpu.load(bias.at[0, across], layout=block.layout.reduce(0), optimized=False).astype(F32)
+
+        z = jnp.sum(lax.fori_loop(0, k // block.rows, add_step, block.zeros()), axis=0)
+        return _add_bias(z, bias, load_bias), (0, across)
+
+    return n // columns, part

@@ -1,0 +1,179 @@
+"""Runs Mosaic GPU kernels through JAX's interpreter, as if they were pure functions.
+
+The interpreter cannot sit in a user's program. Its callbacks are ordered effects, which `checkpoint` and
+several devices refuse; it keeps the simulated memory in globals, which two kernels at once would share; and
+its warpgroups block threads of the very CPU client that has to wake them. So it runs in a process of its own,
+one kernel at a time, and the user's program sees one effect-free callback.
+"""
+
+import atexit
+import contextlib
+import functools
+import io
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from mp_kernels.chips import CHIPS
+
+# What the interpreter prints for a race. JAX 0.11 does nothing else about it.
+_RACE = "RACE DETECTED"
+
+
+class InterpreterError(RuntimeError):
+    """The interpreter found a fault in a kernel, or could not run it."""
+
+
+def interpret(
+    launch: Callable[..., Sequence[jax.Array]],
+    static: tuple[Any, ...],
+    *arrays: jax.Array,
+    params: Any = True,
+) -> Sequence[jax.Array]:
+    """`launch(*static, *arrays)`, with its kernels interpreted and checked for races.
+
+    `launch` is a module-level function and `static` is picklable. `params` may be `InterpretGPUParams`.
+    """
+    if params is True:
+        params = plgpu.InterpretGPUParams(detect_races=True)
+    results = jax.eval_shape(functools.partial(launch, *static), *arrays)
+    types = tuple((result.shape, result.dtype) for result in results)
+    return _interpret_p.bind(*arrays, job=(launch, static, params), types=types)
+
+
+def _result_types(*operands: Any, job: Any, types: Any) -> list[jax.core.ShapedArray]:
+    return [
+        operands[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=None) for shape, dtype in types
+    ]
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, job: Any, types: Any) -> Any:
+    # Not `jax.pure_callback`: that first puts the operands on a device, which can wait for a thread of the
+    # client's pool while all of them are inside callbacks.
+    def callback(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        return _worker.run(job, arrays)
+
+    results, _, _ = mlir.emit_python_callback(
+        ctx, callback, None, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=False
+    )
+    return results
+
+
+_interpret_p = Primitive("interpret_mosaic_gpu")
+_interpret_p.multiple_results = True
+_interpret_p.def_abstract_eval(_result_types)
+_interpret_p.def_impl(
+    lambda *arrays, **params: jax.jit(functools.partial(_interpret_p.bind, **params))(*arrays)
+)
+mlir.register_lowering(_interpret_p, _lower)
+
+
+class _Worker:
+    """The interpreter's process. It starts on first use, and ends when its standard input closes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: Any = None
+
+    def run(self, job: Any, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+        request = pickle.dumps((job, [np.asarray(array) for array in arrays]))
+        with self._lock:
+            try:
+                results, failure = self._exchange(request)
+            except BaseException:
+                self.stop()  # or the next kernel would get this one's answer
+                raise
+            if failure:
+                self.stop()  # a failed kernel leaves the interpreter's globals half torn down
+                raise InterpreterError(failure)
+        return results
+
+    def _exchange(self, request: bytes) -> Any:
+        if self._process is None or self._process.poll() is not None:
+            self.stop()
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=_worker_environment(),
+            )
+        try:
+            self._process.stdin.write(request)
+            self._process.stdin.flush()
+            return pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            raise InterpreterError(
+                f"The Mosaic GPU interpreter's process ended with status {self._process.wait()}; "
+                "its last words are on standard error."
+            ) from None
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+
+def _worker_environment() -> dict[str, str]:
+    # The caller's JAX and XLA settings are about the caller's program.
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(("JAX_", "XLA_"))}
+    return inherited | {
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(folder) for folder in sys.path),
+        "JAX_PLATFORMS": "cpu",
+        "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",
+        # A warpgroup that waits on a barrier holds a thread, so a pool sized by the cores can run dry.
+        "PJRT_NPROC": "16",
+        # The programs are mostly callbacks, and run for less time than optimising them would take.
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+
+
+_worker = _Worker()
+atexit.register(_worker.stop)
+
+
+@functools.lru_cache(maxsize=64)
+def _compile(job: Any, types: tuple[jax.ShapeDtypeStruct, ...]) -> Callable[..., Any]:
+    launch, static, params = job
+    with (
+        jax.sharding.use_abstract_mesh(CHIPS["h100"].abstract_mesh()),
+        plgpu.force_gpu_interpret_mode(params),
+    ):
+        return jax.jit(functools.partial(launch, *static)).lower(*types).compile()
+
+
+def _answer(job: Any, arrays: Sequence[np.ndarray]) -> tuple[Any, str | None]:
+    """The results, and what went wrong if anything did."""
+    results, failure = None, None
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        try:
+            types = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays)
+            results = tuple(np.asarray(result) for result in _compile(job, types)(*arrays))
+            jax.effects_barrier()
+        except Exception:
+            failure = traceback.format_exc()
+    if _RACE in printed.getvalue():
+        failure = _RACE + printed.getvalue().split(_RACE)[1]
+    return results, failure and f"Interpreting {job[0].__module__} with {job[1]}:\n{failure}"
+
+
+def serve() -> None:
+    """The worker's main loop."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that nothing printed can end up among the answers
+    with contextlib.suppress(EOFError, BrokenPipeError, KeyboardInterrupt):
+        while True:
+            pickle.dump(_answer(*pickle.load(sys.stdin.buffer)), answers)
+            answers.flush()
