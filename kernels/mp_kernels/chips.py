@@ -74,9 +74,15 @@ def identify(platform: str, device: Any = None) -> Chip:
         if word in _GPU_WORDS:
             chip = CHIPS[_GPU_WORDS[word]]
             return dataclasses.replace(chip, kind=kind, cores=cores or chip.cores)
+    # An abstract device has no compute capability, but the real one that it stands for may be here.
+    device = next((d for d in (device, *jax.devices()) if d.device_kind == kind and hasattr(d, "id")), device)
     major, _, minor = str(getattr(device, "compute_capability", "0.0")).partition(".")
     capability = (int(major), int(minor[:1] or 0)) if major.isdigit() else (0, 0)
     return Chip(kind, platform, kind, cores or 1, _LEAST_SHARED_MEMORY, capability)
+
+
+def of_device(device: Any) -> Chip:
+    return identify(platform_of(device), device)
 
 
 def platform_of(device: Any) -> str:

@@ -27,3 +27,9 @@ class MatmulProblem:
     bias_dtype: np.dtype | None = None
     activation: str | None = None
     with_slope: bool = False
+
+    def array_shapes(self) -> list[tuple[int, ...]]:
+        return [(self.batch, *sides) for sides in ((self.m, self.k), (self.k, self.n), (self.m, self.n))]
+
+    def array_dtypes(self) -> list[np.dtype]:
+        return [d for d in (self.dtype, self.out_dtype, self.bias_dtype) if d is not None]

@@ -20,6 +20,9 @@ class NormProblem:
     x_dtype: np.dtype
     scale_dtype: np.dtype | None  # None: there is no scale operand, and the multiplier is 1
 
+    def array_shapes(self) -> list[tuple[int, ...]]:
+        return [(self.groups, self.rows, self.width)]
+
 
 @dataclasses.dataclass(frozen=True)
 class NormForward(NormProblem):
@@ -31,6 +34,10 @@ class NormForward(NormProblem):
 
     out_dtype: np.dtype
     residual_dtype: np.dtype | None = None
+
+    def array_dtypes(self) -> list[np.dtype]:
+        dtypes = (self.x_dtype, self.scale_dtype, self.out_dtype, self.residual_dtype)
+        return [d for d in dtypes if d is not None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,3 +54,7 @@ class NormBackward(NormProblem):
     dx_dtypes: tuple[np.dtype, ...]
     with_dscale: bool
     dsum_dtype: np.dtype | None = None
+
+    def array_dtypes(self) -> list[np.dtype]:
+        dtypes = (self.x_dtype, self.scale_dtype, self.dy_dtype, self.dsum_dtype, *self.dx_dtypes)
+        return [d for d in dtypes if d is not None]

@@ -16,6 +16,12 @@ class TreeProblem:
     dtypes: tuple[np.dtype, ...]
     groups: int | None
 
+    def array_shapes(self) -> list[tuple[int, ...]]:
+        return [shape if self.groups is None else (self.groups, *shape) for shape in self.shapes]
+
+    def array_dtypes(self) -> list[np.dtype]:
+        return list(self.dtypes)
+
 
 @dataclasses.dataclass(frozen=True)
 class UnscaleProblem(TreeProblem):
@@ -27,6 +33,9 @@ class UnscaleProblem(TreeProblem):
 
     out_dtypes: tuple[np.dtype, ...]
     in_place: tuple[bool, ...]
+
+    def array_dtypes(self) -> list[np.dtype]:
+        return [*self.dtypes, *self.out_dtypes]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,60 @@
+"""The product in jnp."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from mp_kernels.matmul.activations import activate
+from mp_kernels.op import Axes
+
+
+def dimension_numbers(lhs: Axes, rhs: Axes, result: Axes) -> Any:
+    contracted = [label for label in lhs if label not in result]
+    batch = [label for label in result if label in lhs and label in rhs]
+    return tuple((positions(lhs, labels), positions(rhs, labels)) for labels in (contracted, batch))
+
+
+def positions(axes: Axes, labels: Any) -> tuple[int, ...]:
+    return tuple(axes.index(label) for label in labels)
+
+
+def product(
+    a: jax.Array,
+    b: jax.Array,
+    labels: tuple[Axes, Axes, Axes],
+    precision: Any,
+    dtype: np.dtype,
+    out_spec: Any = None,
+) -> jax.Array:
+    """The sums, of `dtype`, with their axes in the order of the last of `labels`."""
+    lhs, rhs, result = labels
+    if result and result[-1] not in rhs and any(label not in lhs for label in result):
+        a, b, lhs, rhs = b, a, rhs, lhs  # which spares the result a transpose
+        precision = precision[::-1] if type(precision) is tuple else precision
+    numbers = dimension_numbers(lhs, rhs, result)
+    order = (
+        *(lhs[i] for i in numbers[1][0]),
+        *(label for label in lhs if label not in rhs),
+        *(label for label in rhs if label not in lhs),
+    )
+    if out_spec is not None:
+        out_spec = out_spec.update(partitions=[out_spec.partitions[i] for i in positions(result, order)])
+    sums = jax.lax.dot_general(a, b, numbers, precision, dtype, out_sharding=out_spec)
+    return sums.transpose(positions(order, result))
+
+
+def spread(bias: jax.Array, labels: Axes, result: Axes) -> jax.Array:
+    """The bias, with an axis of size 1 for each label of the result that it lacks."""
+    bias = bias.transpose(positions(labels, [label for label in result if label in labels]))
+    return jax.lax.expand_dims(bias, [i for i, label in enumerate(result) if label not in labels])
+
+
+def epilogue(
+    sums: jax.Array, bias: jax.Array | None, activation: str | None, out_dtypes: tuple[np.dtype, ...]
+) -> list[jax.Array]:
+    """The result, rounded once; then the activation's slope, if there is a dtype for it."""
+    if bias is not None:
+        sums = sums + bias.astype(sums.dtype)
+    values = (sums,) if activation is None else activate(activation, sums)
+    return [value.astype(dtype) for value, dtype in zip(values, out_dtypes, strict=False)]

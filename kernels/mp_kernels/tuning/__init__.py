@@ -1,0 +1,1 @@
+"""Measured choices: the search, and the cache of its winners."""

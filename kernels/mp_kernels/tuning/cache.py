@@ -1,0 +1,167 @@
+"""The winners of past searches, in one JSON file. docs/tuning.md describes the format."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import pathlib
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from mp_kernels.chips import Chip
+
+FORMAT_VERSION = 1
+ENVIRONMENT_VARIABLE = "MP_TUNING_CACHE"
+_LONGEST_KEY = 400
+
+# Part of jit's cache key, so that a function that is already compiled follows new winners.
+_revision = jax.make_user_context(0)
+# What this process uses, by the path that it was read from. A file is read once: choices must not shift
+# under a running job because another process has tuned.
+_tables: dict[pathlib.Path | None, dict[str, "Winner"]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Winner:
+    backend: str
+    tiles: dict[str, Any] | None
+    seconds: float
+
+
+class _UnreadableError(Exception):
+    def __init__(self, why: str, damaged: bool) -> None:
+        super().__init__(why)
+        self.damaged = damaged
+
+
+def path() -> pathlib.Path | None:
+    """None if the user has turned the file off."""
+    named = os.environ.get(ENVIRONMENT_VARIABLE)
+    if named is not None:
+        return pathlib.Path(named).expanduser() if named else None
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return pathlib.Path(home) / "mp-kernels" / "tuning.json"
+
+
+def key(chip: Chip, problem: Any) -> str:
+    fields = ", ".join(
+        f"{field.name}={_text(getattr(problem, field.name))}"
+        for field in dataclasses.fields(problem)
+        if field.name not in ("eps", "scale_offset", "in_place")
+    )
+    if len(fields) > _LONGEST_KEY:
+        fields = "sha256=" + hashlib.sha256(fields.encode()).hexdigest()
+    return f"{chip.kind or chip.name} | jax {jax.__version__} | {type(problem).__name__} | {fields}"
+
+
+def lookup(chip: Chip, problem: Any) -> Winner | None:
+    table = _table()
+    return table.get(key(chip, problem)) if table else None
+
+
+def store(winners: Mapping[str, Winner]) -> None:
+    """Uses these winners from now on, and adds them to the file."""
+    _table().update(winners)
+    _revision.set_global(_revision.get_global() + 1)
+    if (file := path()) is None:
+        return
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(file):
+            _write(file, _to_extend(file) | dict(winners))
+    except (OSError, _UnreadableError) as error:
+        warnings.warn(
+            f"The tuning cache {file} was not updated ({error}); the winners hold for this process only. "
+            f"Set {ENVIRONMENT_VARIABLE} to another file to keep them.",
+            stacklevel=2,
+        )
+
+
+def _table() -> dict[str, Winner]:
+    # Hosts that choose differently compile different programs. A file that happens to be on one of them
+    # must not cause that, so a job of several processes reads only a file that was named for it.
+    unnamed = ENVIRONMENT_VARIABLE not in os.environ
+    file = None if unnamed and jax.distributed.is_initialized() and jax.process_count() > 1 else path()
+    if file not in _tables:
+        _tables[file] = {}
+        try:
+            _tables[file] = _read(file) if file else {}
+        except _UnreadableError as error:
+            warnings.warn(f"The tuning cache {file} is ignored: {error}. Using the heuristics.", stacklevel=2)
+    return _tables[file]
+
+
+def encode(winners: Mapping[str, Winner]) -> bytes:
+    entries = {name: dataclasses.asdict(winners[name]) for name in sorted(winners)}
+    return json.dumps({"version": FORMAT_VERSION, "winners": entries}, indent=1).encode()
+
+
+def decode(data: bytes) -> dict[str, Winner]:
+    content = json.loads(data)
+    if content["version"] > FORMAT_VERSION:
+        raise _UnreadableError(f"its format {content['version']} is from a newer release", damaged=False)
+    return {name: _winner(**entry) for name, entry in content["winners"].items()}
+
+
+def _read(file: pathlib.Path) -> dict[str, Winner]:
+    try:
+        return decode(file.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise _UnreadableError(str(error), damaged=False) from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise _UnreadableError(f"it is damaged ({error!r})", damaged=True) from error
+
+
+def _winner(backend: Any, tiles: Any, seconds: Any) -> Winner:
+    if not isinstance(backend, str) or not isinstance(tiles, dict | None):
+        raise TypeError(f"backend {backend!r} with tiles {tiles!r}")
+    return Winner(backend, tiles, float(seconds))
+
+
+def _to_extend(file: pathlib.Path) -> dict[str, Winner]:
+    """The file's entries. A damaged file is set aside, since someone may want to mend it."""
+    try:
+        return _read(file)
+    except _UnreadableError as error:
+        if not error.damaged:
+            raise
+    handle, aside = tempfile.mkstemp(prefix=f"{file.name}.damaged-", dir=file.parent)
+    os.close(handle)
+    file.replace(aside)
+    return {}
+
+
+def _write(file: pathlib.Path, winners: Mapping[str, Winner]) -> None:
+    draft = file.with_name(f"{file.name}.new")  # only the lock's holder writes it
+    with draft.open("wb") as out:
+        out.write(encode(winners))
+        out.flush()
+        os.fsync(out.fileno())
+    draft.replace(file)
+
+
+@contextlib.contextmanager
+def _locked(file: pathlib.Path) -> Iterator[None]:
+    """The system drops the lock with the file handle, so a killed process leaves none behind."""
+    with file.with_name(f"{file.name}.lock").open("w") as lock:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(lock.fileno(), msvcrt.LK_LOCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _text(value: Any) -> str:
+    return f"({' '.join(map(_text, value))})" if isinstance(value, tuple) else str(value)

@@ -1,0 +1,119 @@
+"""Checks of the ops' arguments. Each error names the op, the argument, what came and what is allowed."""
+
+import functools
+import math
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from mp_kernels.backend import F32
+from mp_kernels.op import describe
+
+_NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex)
+
+
+def array(op: str, name: str, value: Any) -> jax.Array:
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, _NUMBERS) or hasattr(value, "__jax_array__") or hasattr(value, "__array__"):
+        return jnp.asarray(value)
+    raise TypeError(f"{op}: {name} must be an array, not {type(value).__name__} {reprlib.repr(value)}.")
+
+
+def floating_array(op: str, name: str, value: Any) -> jax.Array:
+    value = array(op, name, value)
+    if not is_floating(value.dtype):
+        raise TypeError(
+            f"{op}: {name} must have a real floating dtype, but it is {describe(value)}. "
+            f"Cast it first: {name}.astype(jnp.float32)."
+        )
+    return value
+
+
+def dtype(op: str, name: str, value: Any) -> np.dtype:
+    try:
+        return np.dtype(jax.dtypes.canonicalize_dtype(value))
+    except TypeError:
+        raise TypeError(f"{op}: {name} must be a dtype such as jnp.bfloat16, not {value!r}.") from None
+
+
+def floating_dtype(op: str, name: str, value: Any) -> np.dtype:
+    if not is_floating(settled := dtype(op, name, value)):
+        raise TypeError(f"{op}: {name} must be a real floating dtype, not {settled}.")
+    return settled
+
+
+def is_floating(value: Any) -> bool:
+    return bool(jnp.issubdtype(value, jnp.floating))
+
+
+def is_inexact_leaf(leaf: Any) -> bool:
+    if isinstance(leaf, float | complex):
+        return True
+    return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+
+
+def static_number(op: str, name: str, value: Any, least: float = -math.inf) -> float:
+    try:
+        if isinstance(value, str | bytes) or np.ndim(value):
+            raise TypeError
+        number = float(value)
+    except TypeError:
+        raise TypeError(
+            f"{op}: {name} must be a Python number, known when the op is traced, not {reprlib.repr(value)}."
+        ) from None
+    if not math.isfinite(number) or number < least:
+        allowed = "finite" if least == -math.inf else f"finite and at least {least:g}"
+        raise ValueError(f"{op}: {name} must be {allowed}, not {value!r}.")
+    return number
+
+
+def reciprocal(op: str, loss_scale: Any) -> jax.Array:
+    """The f32 reciprocal of a loss scale object, a number or a scalar array."""
+    value = getattr(loss_scale, "loss_scale", loss_scale)
+    rule = f"{op}: loss_scale must be a loss scale, a real number or a scalar array"
+    if not isinstance(value, _NUMBERS):
+        raise TypeError(f"{rule}, not {type(value).__name__} {reprlib.repr(value)}.")
+    value = jnp.asarray(float(value) if isinstance(value, int) else value)
+    if value.ndim or jnp.iscomplexobj(value):
+        raise ValueError(f"{rule}, but it is {describe(value)}.")
+    inverse = 1 / value.astype(F32)
+    # An infinite scale would turn every gradient into a zero that passes the check.
+    return jnp.where(inverse == 0, jnp.nan, inverse)
+
+
+def precision(op: str, value: Any) -> Any:
+    """The precision as JAX would settle it now, in a form that no later scope can change."""
+    value = jax.config.jax_default_matmul_precision if value is None else value
+    if value is None:
+        return jax.lax.Precision.DEFAULT
+    try:
+        return _canonical_precision(tuple(value) if isinstance(value, list) else value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{op}: precision must be one that lax.dot_general takes, not {value!r}.") from error
+
+
+@functools.cache
+def _canonical_precision(value: Any) -> Any:
+    jax.eval_shape(lambda: jax.lax.dot_general(1.0, 1.0, (((), ()), ((), ())), value))
+    return value
+
+
+def partition_spec(op: str, out_sharding: Any, shape: Sequence[int], mesh: Any) -> PartitionSpec | None:
+    """`out_sharding`, checked by JAX's own rules and spelt out to the result's rank."""
+    if out_sharding is None:
+        return None
+    try:
+        with jax.sharding.use_abstract_mesh(mesh):
+            traced = jax.make_jaxpr(lambda: jnp.zeros(shape, out_sharding=out_sharding))()
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{op}: out_sharding {out_sharding} does not fit a result of shape {tuple(shape)} on the Explicit "
+            f"axes of {mesh}: {error}"
+        ) from error
+    return traced.out_avals[0].sharding.spec
