@@ -6,6 +6,7 @@ import pathlib
 import re
 import subprocess
 
+from bench.compile import traffic
 from bench.compile.hlo import Module
 from bench.compile.report import Kernel
 
@@ -74,14 +75,11 @@ def gpu_kernels(dump: pathlib.Path, module: Module, inspect: str) -> tuple[Kerne
 
 
 def tpu_kernels(dump: pathlib.Path, module: Module, inspect: str) -> tuple[Kernel, ...]:
-    instructions = {
-        name: each for body in module.computations.values() for name, each in body.instructions.items()
-    }
+    is_pallas = {launch.name: launch.pallas for launch in traffic.launches(module)}
     kernels = []
     for path in sorted(dump.glob("*static-per-bundle-utilization.txt")):
         name = re.sub(r"^\d+-|-\d+-final_hlo.*", "", path.name)
-        pallas = name in instructions and "tpu_custom_call" in instructions[name].attributes
-        if not (pallas or (inspect == "all" and name in instructions)):
+        if name not in is_pallas or not {"all": True, "pallas": is_pallas[name], "none": False}[inspect]:
             continue
         # A line of unit names, their capacities, and then for each bundle how many of each unit it uses.
         head, _, table = path.read_text().partition("== UTILIZATION:")
@@ -89,5 +87,5 @@ def tpu_kernels(dump: pathlib.Path, module: Module, inspect: str) -> tuple[Kerne
         bundles = [[int(cell) for cell in line.split()] for line in table.splitlines() if line.strip()]
         used = dict(zip(units, map(sum, zip(*bundles, strict=True)), strict=True))
         spill_bytes = used["VSTORE:SPILL"] * _TPU_REGISTER_BYTES
-        kernels.append(Kernel(name, pallas, spill_bytes, instructions=used, bundles=len(bundles)))
+        kernels.append(Kernel(name, is_pallas[name], spill_bytes, instructions=used, bundles=len(bundles)))
     return tuple(kernels)

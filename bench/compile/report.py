@@ -62,7 +62,9 @@ class Kernel:
         widths: dict[int, int] = {}
         for name, count in self.instructions.items():
             parts = name.split(".")
-            if parts[0] == kind and "global" in parts:
+            # An access that names no state space is generic, which is how Mosaic GPU reaches global memory.
+            spaces = {part.partition(":")[0] for part in parts}
+            if parts[0] == kind and not spaces & {"shared", "param", "local", "const"}:
                 lanes = next((int(part[1:]) for part in parts if part in ("v2", "v4", "v8")), 1)
                 bits = lanes * int(parts[-1].lstrip("bfsu"))
                 widths[bits] = widths.get(bits, 0) + count

@@ -93,16 +93,17 @@ def _launch(module: Module, computation: Computation, instruction: Instruction) 
     read = sum(
         _read_by(module, instruction, computation.instructions[name]) for name in set(instruction.operands)
     )
-    target = _target(instruction)
-    opcodes = set(_opcodes(module, instruction)) - _FREE - {"convert"}
+    opcodes = (
+        {each.opcode.removesuffix("-start") for each in _parts(module, instruction)} - _FREE - {"convert"}
+    )
     return Launch(
         name=instruction.name,
         opcode=instruction.opcode,
-        target=target,
+        target=_target(instruction),
         source=instruction.find(r'op_name="([^"]*)"'),
         read=read,
         written=_written_by(module, computation, instruction),
-        pallas=bool(_PALLAS_CUSTOM_CALLS.search(target)),
+        pallas=any(_PALLAS_CUSTOM_CALLS.search(_target(each)) for each in _parts(module, instruction)),
         rearranges=bool(opcodes) and opcodes <= _REARRANGING,
     )
 
@@ -111,12 +112,13 @@ def _fused(module: Module, fusion: Instruction) -> Computation:
     return module.computations[fusion.callees("calls")[0]]
 
 
-def _opcodes(module: Module, instruction: Instruction) -> Iterator[str]:
+def _parts(module: Module, instruction: Instruction) -> Iterator[Instruction]:
+    """What a fusion is made of, which on a TPU can be a Pallas kernel; or else the instruction itself."""
     if instruction.opcode != "fusion":
-        yield instruction.opcode.removesuffix("-start")
+        yield instruction
         return
     for inner in _fused(module, instruction).instructions.values():
-        yield from _opcodes(module, inner)
+        yield from _parts(module, inner)
 
 
 def _read_by(module: Module, user: Instruction, value: Instruction) -> int:

@@ -1,0 +1,98 @@
+"""`activation(a @ b + bias)` on a TPU. Transposed operands are read where they lie."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from mp_kernels.backend import F32, ceil_div, result
+from mp_kernels.chips import Chip
+from mp_kernels.matmul.activations import activate
+from mp_kernels.matmul.problem import MatmulProblem
+from mp_kernels.matmul.tiles_mosaic_tpu import MosaicTpuTiles, mosaic_tpu_candidates
+from mp_kernels.mosaic_tpu_common import call, loop, masked
+
+candidates = mosaic_tpu_candidates
+
+
+def refusal(problem: MatmulProblem, chip: Chip) -> str | None:
+    return None
+
+
+def _kernel(problem: MatmulProblem, tiles: MosaicTpuTiles, inputs: Any, outputs: Any, *scratch: Any) -> None:
+    a_ref, b_ref, *bias_refs = inputs
+    step, steps = pl.program_id(3), ceil_div(problem.k, tiles.block_k)
+    a_axis, b_axis = int(not problem.transpose_a), int(problem.transpose_b)
+
+    def finish(rows: Any, total: jax.Array) -> None:
+        for bias_ref in bias_refs:
+            total += bias_ref[...].astype(F32)
+        for ref, value in zip(outputs, activate(problem.activation, total), strict=False):
+            ref[rows, :] = value.astype(ref.dtype)
+
+    def multiply(rows: Any, _: None) -> None:
+        # Both sides are masked: what overhangs may be NaN, and NaN × 0 is NaN. Overhanging rows and columns
+        # reach only results that are never stored.
+        a = a_ref[:, rows] if problem.transpose_a else a_ref[rows, :]
+        a = masked(a, a_axis, problem.k, tiles.block_k, step)
+        b = masked(b_ref[...], b_axis, problem.k, tiles.block_k, step)
+        # Left unset, the precision would follow `jax.default_matmul_precision`, which Mosaic can refuse.
+        product = jax.lax.dot_general(
+            a, b, (((a_axis,), (b_axis,)), ((), ())), jax.lax.Precision.DEFAULT, preferred_element_type=F32
+        )
+        if steps == 1:
+            finish(rows, product)
+            return
+        (total_ref,) = scratch
+        # A select and not a branch, so that the additions overlap the MXU's work.
+        total_ref[rows, :] = product + jnp.where(step == 0, 0.0, total_ref[rows, :])
+        pl.when(step == steps - 1)(lambda: finish(rows, total_ref[rows, :]))
+
+    loop(tiles.block_m, tiles.piece_m, multiply)
+
+
+def _operand_spec(rows: int, columns: int, index: Any, transposed: bool) -> pl.BlockSpec:
+    order = -1 if transposed else 1
+    return pl.BlockSpec((None, *(rows, columns)[::order]), lambda batch, *at: (batch, *index(*at)[::order]))
+
+
+def run(
+    problem: MatmulProblem, tiles: MosaicTpuTiles, *arrays: jax.Array, interpret: Any
+) -> Sequence[jax.Array]:
+    m, n, k = tiles.block_m, tiles.block_n, tiles.block_k
+    steps = ceil_div(problem.k, k)
+    in_specs = [
+        _operand_spec(m, k, lambda row, column, step: (row, step), problem.transpose_a),
+        _operand_spec(k, n, lambda row, column, step: (step, column), problem.transpose_b),
+    ]
+    if problem.bias_dtype is not None:
+        in_specs.append(pl.BlockSpec((None, 1, n), lambda batch, row, column, step: (batch, 0, column)))
+    out_spec = pl.BlockSpec((None, m, n), lambda batch, row, column, step: (batch, row, column))
+    out_dtypes = [problem.out_dtype] + [problem.dtype] * problem.with_slope
+    results = [result((problem.batch, problem.m, problem.n), dtype) for dtype in out_dtypes]
+    (outputs,) = call(
+        functools.partial(_kernel, problem, tiles),
+        list(arrays),
+        grid=(problem.batch, ceil_div(problem.m, m), ceil_div(problem.n, n), steps),
+        in_specs=[in_specs],
+        out_specs=[[out_spec] * len(results)],
+        out_shape=[results],
+        scratch_shapes=[pltpu.VMEM((m, n), F32)] if steps > 1 else [],
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary"),
+            vmem_limit_bytes=tiles.vmem_bytes,
+        ),
+        # XLA overlaps its prefetches and collectives with a kernel only if it knows how long that takes.
+        cost_estimate=pl.CostEstimate(
+            flops=2 * problem.batch * problem.m * problem.n * problem.k,
+            transcendentals=0,
+            bytes_accessed=sum(array.size * array.dtype.itemsize for array in (*arrays, *results)),
+        ),
+        interpret=interpret,
+        name="matmul_mosaic_tpu",
+    )
+    return outputs
