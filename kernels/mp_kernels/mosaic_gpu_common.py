@@ -52,6 +52,14 @@ def apply(formula: Callable[[jax.Array], Any], values: jax.Array) -> Any:
     return jax.tree.unflatten(jax.tree.structure(types), jaxpr_as_fun(jaxpr)(values))
 
 
+def store(ref: Any, values: jax.Array) -> None:
+    """`ref[...] = values`, rounded. From JAX 0.12, that refuses vectors of eight f32 and narrow rows."""
+    if values.ndim and hasattr(plgpu, "store"):
+        plgpu.store(ref, values.astype(ref.dtype), optimized=False)
+    else:
+        ref[...] = values.astype(ref.dtype)
+
+
 def divide(index: Any, size: int) -> tuple[Any, Any]:
     """`divmod` of an index that is never negative, without the sign fix-ups of `//` and `%`."""
     return lax.div(index, jnp.int32(size)), lax.rem(index, jnp.int32(size))

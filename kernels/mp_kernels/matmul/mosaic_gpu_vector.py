@@ -18,7 +18,7 @@ from mp_kernels.backend import F32, result
 from mp_kernels.matmul.activations import activate
 from mp_kernels.matmul.problem import MatmulProblem
 from mp_kernels.matmul.tiles_mosaic_gpu import MosaicGpuVectorTiles
-from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, program_grid
+from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, program_grid, store
 
 # Given the program's index, one batch entry of both operands, and of the bias or None: the f32 sums with
 # the bias added, and where in the `[m, n]` result they belong.
@@ -50,7 +50,7 @@ def launch(
         for target, value in zip(
             refs[len(bias) :], apply(lambda z: activate(problem.activation, z), z), strict=False
         ):
-            target[entry, *where] = value.astype(target.dtype)
+            store(target.at[entry, *where], value)
 
     dtypes = [problem.out_dtype, problem.dtype][: 1 + problem.with_slope]
     results = program_grid(

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mp_kernels.backend import F32, result
 from mp_kernels.chips import Chip
-from mp_kernels.mosaic_gpu_common import Block, apply, divide, program_grid, start, turns
+from mp_kernels.mosaic_gpu_common import Block, apply, divide, program_grid, start, store, turns
 from mp_kernels.rms_norm.formulas import inverse_rms
 from mp_kernels.rms_norm.problem import NormBackward, NormForward, NormProblem
 from mp_kernels.rms_norm.tiles_mosaic_gpu import (
@@ -117,9 +117,9 @@ def _normalise(
 
     def write(block: Block, columns: Any, values: jax.Array, squares: jax.Array) -> None:
         if total is not None:
-            total[:, columns] = values.astype(total.dtype)
+            store(total.at[:, columns], values)
         normalised = values * block.spread(_inverse_rms(problem, squares))
-        y[:, columns] = _scaled(problem, normalised, block, scale, columns).astype(y.dtype)
+        store(y.at[:, columns], _scaled(problem, normalised, block, scale, columns))
 
     runs = _runs(problem.width, tiles)
     if tiles.block_rows * problem.width <= RESIDENT_ELEMENTS:
@@ -193,6 +193,8 @@ def _backward(
         problem.groups * tiles.programs,
         out_type=types,
         scratch_types=scratch,
+        # The default lowering infers a tiling for shared memory, which plain bulk copies do not have.
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )(*arrays)
     if not problem.with_dscale:
         return results
@@ -203,7 +205,7 @@ def _fill(
     problem: NormProblem, tiles: MosaicGpuTiles, target: Any, value: Callable[[Block, Any], Any]
 ) -> None:
     def fill_piece(block: Block, columns: Any, _: None) -> None:
-        target[:, columns] = value(block, columns)
+        store(target.at[:, columns], value(block, columns))
 
     _fold(problem.width, tiles, fill_piece)
 
@@ -272,8 +274,8 @@ def _differentiate(
         for dsum in dsum_block:
             dx += block.load(dsum.at[:, columns])
         if sums is not None:
-            sums[:, columns] = block.load(sums.at[:, columns]) + dy * normalised
+            store(sums.at[:, columns], block.load(sums.at[:, columns]) + dy * normalised)
         for target in dxs:
-            target[:, columns] = dx.astype(target.dtype)
+            store(target.at[:, columns], dx)
 
     _fold(problem.width, tiles, write)
