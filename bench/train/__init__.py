@@ -1,0 +1,1 @@
+"""`python -m bench train`: a byte-level language model, trained through the fused ops."""
