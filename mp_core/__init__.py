@@ -1,5 +1,6 @@
 """Fused mixed-precision ops, policies and loss scaling for JAX: `import mp_core as mp`."""
 
+from mp_core.casting import autocast
 from mp_core.inspection import autotune, explain
 from mp_core.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale, select_tree
 from mp_core.ops import (
@@ -25,6 +26,7 @@ __all__ = [
     "UnsupportedError",
     "add_rms_norm",
     "all_finite",
+    "autocast",
     "autotune",
     "cast_to_full",
     "cast_to_half",

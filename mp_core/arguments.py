@@ -113,7 +113,7 @@ def partition_spec(op: str, out_sharding: Any, shape: Sequence[int], mesh: Any) 
             traced = jax.make_jaxpr(lambda: jnp.zeros(shape, out_sharding=out_sharding))()
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{op}: out_sharding {out_sharding} does not fit a result of shape {tuple(shape)} on the Explicit "
-            f"axes of {mesh}: {error}"
+            f"{op}: out_sharding {out_sharding} does not fit a result of shape {tuple(shape)} on the "
+            f"Explicit axes of {mesh}: {error}"
         ) from error
     return traced.out_avals[0].sharding.spec

@@ -56,7 +56,7 @@ def dot_general(
     backend: str | None = None,
     interpret: bool | None = None,
 ) -> jax.Array:
-    """`matmul` with `lax.dot_general`'s shapes. It fits Flax's `dot_general=` and einsum's `_dot_general=`."""
+    """`matmul` with `lax.dot_general`'s shapes, for Flax's `dot_general=` and einsum's `_dot_general=`."""
     lhs, rhs = arguments.array("dot_general", "lhs", lhs), arguments.array("dot_general", "rhs", rhs)
     labels = shapes.for_dot_general(lhs, rhs, dimension_numbers)
     op = _dot("dot_general", lhs, rhs, labels, precision, preferred_element_type, out_sharding, policy)
@@ -86,9 +86,8 @@ def linear(
         raise TypeError(f"linear: x or w must be floating, but x is {describe(x)} and w is {describe(w)}.")
     operands, columns = [x, w], ("n",) if "n" in op.result else ()
     if bias is not None:
-        operands.append(
-            (arguments.floating_array if is_floating(op.compute) else arguments.array)("linear", "bias", bias)
-        )
+        check = arguments.floating_array if is_floating(op.compute) else arguments.array
+        operands.append(check("linear", "bias", bias))
         if operands[2].shape != (expected := w.shape[-1:] if columns else ()):
             raise ValueError(
                 f"linear: bias must have shape {expected}, one value for each column of w, "
@@ -117,7 +116,8 @@ def _dot(
         for kind in (jnp.inexact, jnp.complexfloating):
             if jnp.issubdtype(compute, kind) and not jnp.issubdtype(out, kind):
                 raise TypeError(
-                    f"{name}: preferred_element_type must be {kind.__name__} for {compute} operands, not {out}."
+                    f"{name}: preferred_element_type must be {kind.__name__} for {compute} operands, "
+                    f"not {out}."
                 )
     elif policy and is_floating(compute):
         out = arguments.dtype(name, "the output dtype", policy.output_dtype)

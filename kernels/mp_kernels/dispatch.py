@@ -1,11 +1,12 @@
 """The one place where a backend is chosen or refused. Everything here is decided from facts, beforehand."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -126,10 +127,18 @@ def run(op: Op, choice: Choice, request: Request, *args: jax.Array) -> Arrays:
 
 def kernels(family: str, backend: str) -> Kernels:
     """Imported on first use, so that a backend's removal from JAX costs that backend and nothing else."""
+    return cast(Kernels, importlib.import_module(f"mp_kernels.{family}.{backend}"))
+
+
+@contextlib.contextmanager
+def quietly(backend: str) -> Iterator[None]:
+    """That JAX has deprecated Pallas Triton is nothing that a caller of `auto` can act on."""
+    if backend != "triton":
+        yield
+        return
     with warnings.catch_warnings():
-        # That JAX has deprecated Pallas Triton is nothing that a caller can act on.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return cast(Kernels, importlib.import_module(f"mp_kernels.{family}.{backend}"))
+        warnings.filterwarnings("ignore", ".*Triton.*", DeprecationWarning)
+        yield
 
 
 def _choose_auto(op: Op, avals: Avals, site: Site) -> Choice:

@@ -156,7 +156,7 @@ def _lower(ctx: Any, *values: Any, op: Op, request: Request, platform: str) -> S
         avals = [aval.update(sharding=NamedSharding(mesh, PartitionSpec())) for aval in avals]
     if mesh.empty and device is None and chip.kind and chips.platform_of(jax.devices()[0]) != platform:
         mesh = chip.abstract_mesh()  # Pallas reads the chip from the ambient mesh, else the default device
-    with jax.sharding.use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(mesh), dispatch.quietly(choice.backend):
         results = mlir.lower_fun(lambda *args: list(lowered(*args)))(ctx.replace(avals_in=avals), *values)
     return [
         lower_with_sharding_in_types(ctx, r, aval) for r, aval in zip(results, ctx.avals_out, strict=True)

@@ -18,7 +18,8 @@ def for_matmul(name: str, names: str, a: jax.Array, b: jax.Array) -> tuple[jax.A
     if a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         which = "only" if b.ndim == 1 else "second-to-last"
         raise TypeError(
-            f"{name}: the last axis of {names[0]} must be as long as the {which} axis of {names[1]}, but {given}."
+            f"{name}: the last axis of {names[0]} must be as long as the {which} axis of {names[1]}, "
+            f"but {given}."
         )
     rank = max(a.ndim, b.ndim, 2) - 2
     batch = tuple(f"b{axis}" for axis in range(rank))

@@ -1,7 +1,7 @@
 """`rms_norm` and `add_rms_norm` as three ops: the forward pass, its tangent, and that tangent's transpose.
 
-The tangent op exists so that `jax.jvp` works, which `custom_vjp` would forbid. Under `jax.grad` it never runs:
-it is transposed into the fused backward op.
+The tangent op exists so that `jax.jvp` works, which `custom_vjp` would forbid. Under `jax.grad` it never
+runs: it is transposed into the fused backward op.
 """
 
 import dataclasses

@@ -1,0 +1,88 @@
+"""Runs a function on one backend and proves that its kernels ran. A chip runs them compiled."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mp_core as mp
+from mp_kernels import chips
+
+BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
+_KERNEL = re.compile(r"\b(matmul|rms_norm_bwd|rms_norm|unscale|grad_stats)_(triton|mosaic_gpu|mosaic_tpu)")
+
+
+def native_backends(chip):
+    """The kernel backends that this chip runs without an interpreter."""
+    if chip.platform == "cuda" and chip.capability >= (8, 0):
+        return {"triton", "mosaic_gpu"} if chip.capability == (9, 0) else {"triton"}
+    return {"mosaic_tpu"} if chip.platform == "tpu" else set()
+
+
+def kernels_in(text):
+    """The (op, backend) pairs that a lowered or compiled program names."""
+    return set(_KERNEL.findall(text))
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str
+    interpret: bool
+
+    @classmethod
+    def on(cls, chip, name):
+        return cls(name, name != "jnp" and name not in native_backends(chip))
+
+    @property
+    def options(self):
+        """An op's keywords. They insist, so a refusal is an error and not a fallback."""
+        return {"backend": self.name, "interpret": self.interpret}
+
+    @property
+    def halves(self):
+        return (BF16,) if self.name == "mosaic_tpu" else (BF16, F16)
+
+    @property
+    def multiple(self):
+        """The backend takes every array whose axes are multiples of this."""
+        return 128 if self.name == "mosaic_gpu" else 1
+
+    def fit(self, *shape):
+        return tuple(-(-n // self.multiple) * self.multiple for n in shape)
+
+    def expect(self, kernels):
+        return set() if self.name == "jnp" else {(kernel, self.name) for kernel in kernels.split()}
+
+    def run(self, kernels, fn, *args):
+        """`fn(*args)`, whose program must hold just these kernels, and no leaf left to jnp."""
+        lowered = jax.jit(fn).lower(*args)
+        assert kernels_in(lowered.as_text(debug_info=True)) == self.expect(kernels)
+        if "unscale" in kernels or "grad_stats" in kernels:
+            assert not any("go to jnp" in row.reason for row in mp.explain(fn, *args).rows)
+        return lowered.compile()(*args)
+
+    def __str__(self):
+        return self.name + ("-interpreted" if self.interpret else "")
+
+
+def over(*names, dtypes=None):
+    """Parametrises `backend`, and `dtype` over those of `dtypes` that each backend has."""
+    chip = chips.of_device(jax.devices()[0])
+    cases = []
+    for name in names or ("jnp", "triton", "mosaic_tpu", "mosaic_gpu"):
+        backend = Backend.on(chip, name)
+        too_old = name == "mosaic_gpu" and not HAS_MOSAIC_GPU
+        marks = pytest.mark.skipif(too_old, reason="mosaic_gpu needs JAX 0.11.2")
+        if dtypes is None:
+            cases.append(pytest.param(backend, id=str(backend), marks=marks))
+        for dtype in dtypes or ():
+            if dtype == F32 or dtype in backend.halves:
+                cases.append(pytest.param(backend, dtype, id=f"{backend}-{dtype.__name__}", marks=marks))
+    return pytest.mark.parametrize("backend" if dtypes is None else "backend, dtype", cases)
+
+
+ANY_SHAPE = ("jnp", "triton", "mosaic_tpu")
+WITH_F16 = ("jnp", "triton", "mosaic_gpu")
