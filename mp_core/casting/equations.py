@@ -1,0 +1,103 @@
+"""Running one equation with operands whose dtypes may no longer be the traced ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from mp_core import ops
+from mp_core.casting import table
+from mp_core.casting.dataflow import Dataflow, dtype_of
+from mp_core.policy import Policy
+
+
+def actual_dtype(value: Any) -> Any:
+    return getattr(jax.typeof(value), "dtype", None)
+
+
+def convert(value: Any, dtype: Any) -> Any:
+    if not table.is_floating(dtype) or actual_dtype(value) == dtype:
+        return value
+    return lax.convert_element_type(value, dtype)
+
+
+def restore(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
+    """`values`, in the dtypes that `atoms` were traced with."""
+    return [convert(value, dtype_of(atom)) for value, atom in zip(values, atoms, strict=True)]
+
+
+def bind(eqn: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:
+    results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params({**eqn.params, **changed}))
+    return list(results) if eqn.primitive.multiple_results else [results]
+
+
+def run_as_traced(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    return bind(eqn, restore(operands, eqn.invars))
+
+
+def run_dot(eqn: JaxprEqn, operands: Sequence[Any], policy: Policy) -> list[Any]:
+    params = eqn.params
+    # A dot algorithm spells out the dtypes that its author wants.
+    has_algorithm = isinstance(params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    if has_algorithm or not _all_floating(eqn) or not table.is_matrix_product(eqn):
+        return run_as_traced(eqn, operands)
+    lhs, rhs = operands
+    result = ops.dot_general(
+        lhs,
+        rhs,
+        params["dimension_numbers"],
+        params["precision"],
+        _product_dtype(eqn, policy),
+        out_sharding=params["out_sharding"],
+        policy=policy,
+    )
+    return [result]
+
+
+def run_convolution(eqn: JaxprEqn, operands: Sequence[Any], policy: Policy) -> list[Any]:
+    if not _all_floating(eqn):
+        return run_as_traced(eqn, operands)
+    compute_dtype = np.dtype(policy.compute_dtype)
+    result_dtype = table.widest([compute_dtype, _product_dtype(eqn, policy)])
+    operands = [convert(operand, compute_dtype) for operand in operands]
+    return bind(eqn, operands, preferred_element_type=result_dtype)
+
+
+def run_allow_listed(eqn: JaxprEqn, operands: Sequence[Any], flow: Dataflow) -> list[Any]:
+    if eqn.primitive.name == "convert_element_type":
+        return _run_conversion(eqn, *operands)
+    floating = [i for i, atom in enumerate(eqn.invars) if table.is_floating(dtype_of(atom))]
+    traced = {dtype_of(eqn.invars[i]) for i in floating}
+    if len(traced) != 1 or eqn.params.get("out_dtype") is not None:
+        return run_as_traced(eqn, operands)
+
+    literals = [flow.literal(atom) for atom in eqn.invars]
+    array_dtypes = {actual_dtype(operands[i]) for i in floating if literals[i] is None}
+    values = [literals[i] for i in floating] + [eqn.params.get("fill_value")]
+    dtype = table.widest(array_dtypes | traced)
+    if len(array_dtypes) == 1 and not flow.needs_range(eqn):
+        (own,) = array_dtypes
+        if table.is_half(own) and all(value is None or table.literal_fits(value, own) for value in values):
+            dtype = own
+    return bind(eqn, [convert(x, dtype) if i in floating else x for i, x in enumerate(operands)])
+
+
+def _run_conversion(eqn: JaxprEqn, operand: Any) -> list[Any]:
+    # From a dtype to itself, it only changes the weak type or the sharding.
+    if dtype_of(eqn.invars[0]) == eqn.params["new_dtype"]:
+        return bind(eqn, [operand], new_dtype=actual_dtype(operand))
+    return bind(eqn, [operand])
+
+
+def _all_floating(eqn: JaxprEqn) -> bool:
+    return all(table.is_floating(dtype_of(atom)) for atom in (*eqn.invars, *eqn.outvars))
+
+
+def _product_dtype(eqn: JaxprEqn, policy: Policy) -> np.dtype:
+    """The compute dtype, unless the function asked for a result wider than its operands."""
+    traced = dtype_of(eqn.outvars[0])
+    asked_for_more = all(traced.itemsize > dtype_of(atom).itemsize for atom in eqn.invars)
+    return traced if asked_for_more else np.dtype(policy.compute_dtype)

@@ -1,0 +1,130 @@
+"""What `autocast` does with arguments, results and policies."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import jmp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import mp_core as mp
+from tests.support.accuracy import normal
+
+X, W = normal(0, (4, 8), np.float32), normal(1, (8, 8), np.float32)
+NEAR_5000 = 5000 + normal(2, (16, 8), np.float32, scale=100)
+
+
+def test_pytree_keyword_and_non_array_arguments():
+    def fn(params, x, *, repeats, activation, label, missing=None):
+        for _ in range(repeats):
+            x = activation(x @ params["w"][0])
+        return {"y": x, "label": label, "count": repeats, "missing": missing, "key": params["key"]}
+
+    key = jax.random.key(0)
+    out = mp.autocast(fn, "c=bf16")({"w": [W], "key": key}, x=X, repeats=2, activation=jnp.tanh, label="a")
+    assert out["y"].dtype == jnp.bfloat16
+    assert (out["label"], out["count"], out["missing"]) == ("a", 2, None)
+    assert out["key"] == key
+    np.testing.assert_allclose(out["y"].astype(np.float32), np.tanh(np.tanh(X @ W) @ W), atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("policy", "output"), [("c=f16", "float16"), ("c=f16,o=f32", "float32"), ("c=f16,o=bf16", "bfloat16")]
+)
+def test_result_dtypes(policy, output):
+    def fn(x, w):
+        h = x @ w
+        return h, h[0, 0], jnp.exp(h), x, h.argmax(), jnp.float32(2)
+
+    results = mp.autocast(fn, policy)(X, W)
+    assert [y.dtype for y in results] == [output, "float32", "float32", "float32", "int32", "float32"]
+    assert all(isinstance(y, jax.Array) for y in results)
+
+
+def test_as_a_decorator_on_functions_and_methods():
+    class Model:
+        @mp.autocast(policy=jmp.get_policy("c=bf16"))
+        def predict(self, x):
+            """Documented."""
+            return x @ W
+
+    assert Model().predict(X).dtype == jnp.bfloat16
+    assert (Model.predict.__name__, Model.predict.__doc__) == ("predict", "Documented.")
+
+
+def test_no_policy_means_the_ambient_one_at_each_call():
+    fast = jax.jit(mp.autocast(jnp.matmul))
+    for dtype in ("float16", "bfloat16"):
+        with mp.use_policy(f"c={dtype}"):
+            assert fast(X, W).dtype == dtype
+            assert mp.autocast(jnp.matmul, "f32")(X, W).dtype == jnp.float32
+    with pytest.raises(ValueError, match=r"autocast: .*no ambient policy.*use_policy"):
+        fast(X, W)
+
+
+def test_mistakes():
+    with pytest.raises(TypeError, match=r"fn must be callable, got 'c=bf16'.*@autocast\(policy="):
+        mp.autocast("c=bf16")
+    with pytest.raises(ValueError, match="int8"):
+        mp.autocast(jnp.matmul, "c=int8")
+
+
+def test_linen_batch_norm_statistics():
+    model = nn.BatchNorm(use_running_average=False, momentum=0.5)
+    variables = model.init(jax.random.key(0), NEAR_5000)
+
+    def statistics(variables, x, w):
+        return model.apply(variables, x @ w, mutable="batch_stats")[1]
+
+    # Multiples of 4 are exact in f16 up to 8192, so the dot changes nothing.
+    args = variables, np.round(NEAR_5000 / 4) * 4, np.eye(8, dtype=np.float32)
+    actual, expected = jax.jit(mp.autocast(statistics, "c=f16"))(*args), jax.jit(statistics)(*args)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-3, strict=True), actual, expected)
+
+
+class Net(nnx.Module):
+    def __init__(self):
+        self.norm = nnx.BatchNorm(8, momentum=0.5, rngs=nnx.Rngs(0))
+        self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+        self.last = nnx.Variable(jnp.zeros((16, 8)))
+
+    def __call__(self, x):
+        self.last[...] = x @ jnp.eye(8)
+        return self.dropout(self.norm(self.last[...]))
+
+
+CALLS = {
+    "module": lambda model, x: mp.autocast(model, "c=f16")(x),
+    "argument": lambda model, x: mp.autocast(lambda x, model: model(x), "c=f16")(x, model=model),
+    "bound method": lambda model, x: mp.autocast(model.__call__, "c=f16")(x),
+    "partial": lambda model, x: mp.autocast(functools.partial(Net.__call__, model), "c=f16")(x),
+    "under nnx.jit": nnx.jit(lambda model, x: mp.autocast(model, "c=f16")(x)),
+    "over nnx.jit": lambda model, x: mp.autocast(nnx.jit(Net.__call__), "c=f16")(model, x),
+}
+
+
+@pytest.mark.parametrize("how", CALLS)
+def test_nnx_variables_are_written_back(how):
+    model, plain, x = Net(), Net(), np.round(NEAR_5000 / 4) * 4
+    for _ in range(2):
+        np.testing.assert_allclose(CALLS[how](model, x), plain(x), atol=1e-2)
+    for get in (lambda m: m.norm.mean, lambda m: m.norm.var, lambda m: m.last):
+        np.testing.assert_allclose(get(model)[...], get(plain)[...], rtol=1e-3, strict=True)
+
+
+def test_a_shared_nnx_variable_stays_shared():
+    def bump(a, b):
+        a[...] += 1
+        b[...] *= 10
+
+    count = nnx.Variable(jnp.ones(()))
+    mp.autocast(bump, "c=f16")(count, count)
+    assert count[...] == 20
+
+
+def test_a_new_nnx_variable_is_refused_and_not_lost():
+    with pytest.raises(ValueError, match=r"created the NNX variable \.seen"):
+        mp.autocast(lambda model, x: setattr(model, "seen", nnx.Variable(x)), "c=f16")(Net(), X)
