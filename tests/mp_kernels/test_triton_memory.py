@@ -1,21 +1,25 @@
 """The Triton IR of every kernel, run with real addresses: in bounds, free of races, and right."""
 
+import math
 
 import jax
+import numpy as np
 import pytest
 
 from mp_kernels.backend import BF16, F16, F32
 from mp_kernels.matmul.tiles_triton import TritonTiles as MatmulTiles
 from mp_kernels.rms_norm.tiles_triton import TritonTiles as NormTiles
+from mp_kernels.unscale.formulas import norm_from_sums
 from mp_kernels.unscale.tiles_triton import TritonTiles as TreeTiles
-from tests.support import triton_cases as cases
-from tests.support import triton_ir
+from tests.support import kernel_cases as cases
+from tests.support import triton_cases, triton_executor, triton_ir
+from tests.support.accuracy import f64
 
 # Small tiles give small problems many programs, several steps and a short last band of tiles.
 SMALL_MATMUL = MatmulTiles(16, 32, 16, 4, 2, 2)
 SEVERAL_ROWS = NormTiles(4, 64, 1, 3)
 LOOPED = NormTiles(2, 16, 1, 2)
-SMALL_TREE = TreeTiles(32, 1, 4, 8)
+SMALL_TREE = TreeTiles(32, 1, 4)
 LEAVES = [(7, 33), (), (64,), (1,), (3, 5, 2), (513,)]
 MIXED = (F16, BF16, F32)
 FUSED_BACKWARD = {"groups": 2, "eps": 0.0, "scale_offset": 1.0, "dsum_dtype": F32, "dx_dtypes": (F16, F32)}
@@ -71,7 +75,7 @@ def each(table, *marks):
 
 
 def simulate(problem, tiles=None, arrays=None):
-    return triton_ir.simulate(cases.kernel(problem, tiles), *(arrays or cases.operands(problem)))
+    return triton_ir.simulate(triton_cases.kernel(problem, tiles), *(arrays or cases.operands(problem)))
 
 
 @pytest.mark.parametrize("variant", each(VARIANTS))
@@ -84,7 +88,7 @@ def test_variant(variant):
 
 @pytest.mark.parametrize("problem", each(TUNABLE) + each(TUNABLE_SLOW, pytest.mark.slow))
 def test_every_candidate(problem):
-    for tiles in cases.candidates(problem):
+    for tiles in triton_cases.candidates(problem):
         cases.assert_right(problem, cases.operands(problem), simulate(problem, tiles)[0])
 
 
@@ -106,4 +110,77 @@ def test_x64_and_strict_modes(variant):
         jax.default_matmul_precision("highest"),
     ):
         cases.assert_right(problem, arrays, simulate(problem, tiles)[0])
-        cases.assert_right(problem, arrays, jax.jit(cases.kernel(problem, tiles, interpret=True))(*arrays))
+        cases.assert_right(
+            problem, arrays, jax.jit(triton_cases.kernel(problem, tiles, interpret=True))(*arrays)
+        )
+
+
+@pytest.mark.parametrize("name", ["norm", "add norm", "backward fused", "unscale in place", "stats groups"])
+def test_each_element_is_read_once(name):
+    problem, tiles = VARIANTS[name]
+    arrays = cases.operands(problem)
+    largest = max(array.size for array in arrays)
+    _, launches = simulate(problem, tiles)
+    assert max(count for launch in launches for count in launch.elements_read) == largest
+
+
+@pytest.mark.parametrize("bad", [np.inf, np.nan])
+def test_last_element_reaches_the_flag_and_the_statistics(bad):
+    problem = cases.unscale(LEAVES[:2], groups=2)
+    arrays = cases.operands(problem)
+    arrays[1][1, -1, -1] = bad
+    assert simulate(problem, SMALL_TREE, arrays)[0][-1].tolist() == [0, 1]
+    (peaks, sums), _ = simulate(cases.stats(LEAVES[:2], groups=2), SMALL_TREE, arrays)
+    assert np.isinf(peaks).tolist() == np.isinf(sums[..., 0]).tolist() == [[False, False], [True, False]]
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e30])
+def test_sums_of_squares_beyond_the_range_of_f32(size):
+    problem = cases.stats([(70,)], (F32,))
+    _, leaf = cases.operands(problem)
+    (_, sums), _ = simulate(problem, SMALL_TREE, [np.array(size, F32), leaf])
+    np.testing.assert_allclose(norm_from_sums(sums[0]), np.linalg.norm(f64(leaf)) * size, rtol=1e-5)
+
+
+def test_search_finds_each_of_many_leaves():
+    problem = cases.unscale([(20 + 3 * i,) for i in range(27)])
+    results, launches = simulate(problem, TreeTiles(32, 1, 128))
+    assert len(launches) == 1
+    cases.assert_right(problem, cases.operands(problem), results)
+
+
+def test_one_leaf_with_more_partials_than_a_step_takes():
+    problem = cases.stats([(32 * 2049,), (3,)])
+    arrays = cases.operands(problem)
+    cases.assert_right(
+        problem, arrays, jax.jit(triton_cases.kernel(problem, SMALL_TREE, interpret=True))(*arrays)
+    )
+
+
+LIMIT = 2**31 - 1
+HUGE = {
+    "matmul rows": cases.matmul(LIMIT, 1, 1),
+    "matmul result": cases.matmul(46341, 46340, 3, out_dtype=F32),
+    "matmul batch": cases.matmul(127, 127, 3, batch=133_000),
+    "norm rows": cases.norm(LIMIT, 1),
+    "norm groups": cases.norm(3, 1000, F32, groups=715_827),
+    "backward": cases.norm_backward(LIMIT // 3, 3, with_dscale=False),
+    "backward partials": cases.norm_backward(3, 1000, groups=715_827),
+    "unscale": cases.unscale([(LIMIT,)]),
+    "unscale groups": cases.unscale([(32_767,)], groups=65_538),
+}
+
+
+@pytest.mark.parametrize("problem", each(HUGE))
+def test_last_program_just_below_int32_reaches_the_last_element(problem):
+    types = cases.operand_types(problem)
+    (kernel,) = triton_ir.kernels(
+        triton_cases.kernel(problem), *(jax.ShapeDtypeStruct(*kind) for kind in types)
+    )
+    assert max(kernel.grid[1:]) <= 65535
+    buffers = [
+        triton_executor.HollowBuffer(f"array {i}", math.prod(shape), dtype)
+        for i, (shape, dtype) in enumerate(types + kernel.results)
+    ]
+    triton_executor.run_program(kernel, math.prod(kernel.grid) - 1, buffers)
+    assert [buffer.highest for buffer in buffers] == [buffer.size - 1 for buffer in buffers]

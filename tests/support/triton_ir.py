@@ -1,4 +1,4 @@
-"""Lowers a function for a GPU with CPU-only JAX, and runs it with its Triton kernels in the checking executor."""
+"""Lowers a function for a GPU with CPU-only JAX, and runs its Triton kernels in the checking executor."""
 
 import dataclasses
 

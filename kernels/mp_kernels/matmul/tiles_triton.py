@@ -35,10 +35,11 @@ _ALTERNATIVES = (
     TritonTiles(128, 128, 32, 4, 4, 8),
     TritonTiles(64, 32, 256, 4, 3, 8),
 )
-# A tile is taken if it gives this share of the SMs a program: a smaller one would reread more than it gains.
-_BUSY_SHARE = 0.7
+# An SM loads one operand element in the time of about this many multiplications. It is an estimate, from
+# H100's 4,096 multiplications a cycle and SM against a 128-byte line a cycle; `autotune` measures instead.
+_LOAD_COST = 64
 # Below this many multiplications a product ends before a launch does, so more programs gain nothing.
-_LEAST_WORK = 2**21
+_LEAST_WORK = 2**22
 
 
 def triton_candidates(problem: MatmulProblem, chip: Chip) -> list[TritonTiles]:
@@ -46,7 +47,7 @@ def triton_candidates(problem: MatmulProblem, chip: Chip) -> list[TritonTiles]:
         [_fitted(tiles, problem, chip) for tiles in options if _fits_registers(tiles, problem)]
         for options in (_LADDER, _ALTERNATIVES)
     )
-    choice = next((tiles for tiles in ladder if _is_small_enough(tiles, problem, chip)), ladder[-1])
+    choice = min(ladder, key=lambda tiles: _estimated_work(tiles, problem, chip))
     return list(dict.fromkeys([choice, *ladder, *alternatives]))
 
 
@@ -61,9 +62,11 @@ def _fits_registers(tiles: TritonTiles, problem: MatmulProblem) -> bool:
     return lean or tiles.block_m * tiles.block_n <= 64 * 32 * tiles.warps
 
 
-def _is_small_enough(tiles: TritonTiles, problem: MatmulProblem, chip: Chip) -> bool:
+def _estimated_work(tiles: TritonTiles, problem: MatmulProblem, chip: Chip) -> int:
+    """Of the busiest SM. Masked lanes count, and so does a last wave that leaves other SMs idle."""
     programs = problem.batch * ceil_div(problem.m, tiles.block_m) * ceil_div(problem.n, tiles.block_n)
-    return programs >= _BUSY_SHARE * chip.cores or tiles.block_m * tiles.block_n * problem.k <= _LEAST_WORK
+    step = tiles.block_m * tiles.block_n + _LOAD_COST * (tiles.block_m + tiles.block_n)
+    return max(ceil_div(programs, chip.cores) * step * problem.k, _LEAST_WORK)
 
 
 def _fitted(tiles: TritonTiles, problem: MatmulProblem, chip: Chip) -> TritonTiles:

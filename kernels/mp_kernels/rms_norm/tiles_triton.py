@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from mp_kernels.backend import ceil_div, next_power_of_two
+from mp_kernels.backend import F32, ceil_div, next_power_of_two
 from mp_kernels.chips import Chip
 from mp_kernels.rms_norm.problem import NormBackward, NormProblem
 
@@ -19,6 +19,9 @@ class TritonTiles:
 # element, and the backward pass three: the row, its cotangent and the scale's gradient.
 _WIDEST_FORWARD = 32768
 _WIDEST_BACKWARD = 16384
+# With f32 rows or a `dsum` to add, or on B200 with an f32 scale, wider blocks spill 8 to 104 bytes a thread.
+# That may still beat a second read, so the whole row stays a candidate.
+_WIDEST_HEAVY_BACKWARD = 8192
 _LOOPED_WIDTH = 4096
 # Elements a program at small widths, where one row would leave most lanes idle.
 _BLOCK = 2048
@@ -32,8 +35,8 @@ _RESIDENT = 8192
 
 
 def triton_candidates(problem: NormProblem, chip: Chip) -> list[TritonTiles]:
-    widest = _WIDEST_BACKWARD if isinstance(problem, NormBackward) else _WIDEST_FORWARD
-    width = next_power_of_two(problem.width) if problem.width <= widest else _LOOPED_WIDTH
+    whole = next_power_of_two(problem.width)
+    width = whole if problem.width <= _widest(problem, chip) else _LOOPED_WIDTH
     options = [
         _tiles(problem, chip, width, _BLOCK, _ELEMENTS_A_THREAD, _RESIDENT),
         _tiles(problem, chip, width, _BLOCK, _ELEMENTS_A_THREAD, 2 * _RESIDENT),
@@ -41,9 +44,18 @@ def triton_candidates(problem: NormProblem, chip: Chip) -> list[TritonTiles]:
         _tiles(problem, chip, width, _BLOCK * 2, _ELEMENTS_A_THREAD * 2, 2 * _RESIDENT),
         _tiles(problem, chip, width, _BLOCK * 4, _ELEMENTS_A_THREAD, 2 * _RESIDENT),
     ]
-    if width > _LOOPED_WIDTH:
-        options.append(_tiles(problem, chip, _LOOPED_WIDTH, _BLOCK, _ELEMENTS_A_THREAD, _RESIDENT))
+    if _LOOPED_WIDTH < whole <= max(width, _WIDEST_BACKWARD):
+        other = _LOOPED_WIDTH if width == whole else whole
+        options.append(_tiles(problem, chip, other, _BLOCK, _ELEMENTS_A_THREAD, _RESIDENT))
     return list(dict.fromkeys(options))
+
+
+def _widest(problem: NormProblem, chip: Chip) -> int:
+    if not isinstance(problem, NormBackward):
+        return _WIDEST_FORWARD
+    heavy = problem.dsum_dtype is not None or F32 in (problem.x_dtype, problem.dy_dtype, *problem.dx_dtypes)
+    heavy |= problem.scale_dtype == F32 and chip.capability >= (10, 0)
+    return _WIDEST_HEAVY_BACKWARD if heavy and problem.with_dscale else _WIDEST_BACKWARD
 
 
 def _tiles(

@@ -1,7 +1,7 @@
 """Unscaling and gradient statistics in Pallas Triton, many leaves a launch.
 
 Each leaf is an operand of its own, so nothing is concatenated. A program belongs to one leaf, which it finds
-by a binary search that is compiled into the kernel.
+by a search that is compiled into the kernel.
 """
 
 import dataclasses
@@ -27,22 +27,23 @@ from mp_kernels.unscale.tiles_triton import TritonTiles, triton_candidates
 candidates = triton_candidates
 
 _WHOLE = pl.BlockSpec()
+_PARTIALS_A_STEP = 2048
+_TESTS_A_RUN = 12
 
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    """One launch. Its grid is (programs, groups), and a program walks `steps` blocks of one leaf."""
+    """One launch. Its grid is (programs, groups), and a program takes one block of one leaf."""
 
     sizes: tuple[int, ...]
     groups: int
     block: int
-    steps: int
     warps: int
 
     @functools.cached_property
     def starts(self) -> tuple[int, ...]:
         """Each leaf's first program, and then the number of programs."""
-        return (0, *itertools.accumulate(ceil_div(size, self.steps * self.block) for size in self.sizes))
+        return (0, *itertools.accumulate(ceil_div(size, self.block) for size in self.sizes))
 
 
 def refusal(problem: TreeProblem, chip: Chip) -> str | None:
@@ -83,38 +84,37 @@ def _plans(problem: TreeProblem, tiles: TritonTiles) -> Iterator[tuple[list[int]
     for first in range(0, len(order), tiles.leaves):
         members = order[first : first + tiles.leaves]
         block = min(tiles.block, max(next_power_of_two(sizes[members[-1]]), 32))
-        blocks = [ceil_div(sizes[i], block) for i in members]
-        steps = min(ceil_div(groups * sum(blocks), tiles.programs), max(blocks))
         warps = max(tiles.warps * block // tiles.block, 1)
-        yield members, _Plan(tuple(sizes[i] for i in members), groups, block, steps, warps)
+        yield members, _Plan(tuple(sizes[i] for i in members), groups, block, warps)
 
 
-def _walk(
-    plan: _Plan,
-    visit: Callable[[int, jax.Array, jax.Array], jax.Array],
-    combine: Callable[[Any, jax.Array], Any],
-    carry: Any,
-) -> Any:
-    """Folds `visit(leaf, offsets, mask)` over this program's blocks. Only `visit` is compiled once a leaf."""
+def _own_block(plan: _Plan, visit: Callable[[int, jax.Array, jax.Array], jax.Array]) -> jax.Array:
+    """`visit(leaf, offsets, mask)` for this program's block. Only `visit` is compiled once a leaf.
+
+    The search is two flat runs of tests, over ranges of leaves and then within one. Compiled for H100, a
+    binary tree over 100 leaves takes 146 registers, as LLVM merges its halves and holds every address at
+    once; and a loop around the search spills.
+    """
     program, group = pl.program_id(0), pl.program_id(1)
+    lanes = lax.iota(np.int32, plan.block)
 
-    def search(step: jax.Array, low: int, high: int) -> jax.Array:
-        if high - low > 1:
-            middle = (low + high) // 2
-            return lax.cond(
-                lax.lt(program, np.int32(plan.starts[middle])),
-                lambda: search(step, low, middle),
-                lambda: search(step, middle, high),
-            )
-        size = plan.sizes[low]
-        index = (program - plan.starts[low]) * plan.steps + step
-        offsets = index * plan.block + lax.iota(np.int32, plan.block)
-        mask = offsets < size
-        if size + plan.steps * plan.block > 2**31:  # the offsets of blocks past the leaf's end can wrap
-            mask &= index < ceil_div(size, plan.block)
-        return visit(low, offsets + group * size if plan.groups > 1 else offsets, mask)
+    def visit_leaf(leaf: int) -> jax.Array:
+        offsets = (program - plan.starts[leaf]) * plan.block + lanes
+        mask = offsets < plan.sizes[leaf]
+        values = visit(leaf, offsets + group * plan.sizes[leaf] if plan.groups > 1 else offsets, mask)
+        return lax.select(mask, values, lax.full_like(values, 0))  # 0 × an infinite factor is NaN
 
-    return loop(plan.steps, lambda step, carry: combine(carry, search(step, 0, len(plan.sizes))), carry)
+    def search(leaves: range, found: jax.Array) -> jax.Array:
+        if len(leaves) == 1:
+            return visit_leaf(leaves.start)
+        stride = ceil_div(len(leaves), _TESTS_A_RUN)
+        for first in range(0, len(leaves), stride):
+            part = leaves[first : first + stride]
+            is_here = (program >= plan.starts[part.start]) & (program < plan.starts[part.stop])
+            found = lax.cond(is_here, functools.partial(search, part), lambda found: found, found)
+        return found
+
+    return search(range(len(plan.sizes)), jnp.zeros(plan.block, F32))
 
 
 def _operands(inv_scale: jax.Array, leaves: Sequence[jax.Array]) -> dict[str, tuple[jax.Array, pl.BlockSpec]]:
@@ -137,16 +137,10 @@ def _unscale(
 
         def visit(leaf: int, offsets: jax.Array, mask: jax.Array) -> jax.Array:
             values = load_f32(refs[f"leaf{leaf}"].at[offsets], mask) * factor
-            stored = store(refs[f"out{leaf}"].at[offsets], values, mask).astype(F32)
-            return lax.select(mask, stored, lax.full_like(stored, 0))  # 0 × an infinite factor is NaN
+            return store(refs[f"out{leaf}"].at[offsets], values, mask).astype(F32)
 
-        peaks = _walk(
-            plan,
-            visit,
-            lambda peaks, stored: jnp.maximum(peaks, magnitude(stored)),
-            jnp.zeros(plan.block, F32),
-        )
-        refs["flags"][pl.program_id(1), pl.program_id(0)] = (jnp.max(peaks) == jnp.inf).astype(np.int32)
+        peak = jnp.max(magnitude(_own_block(plan, visit)))
+        refs["flags"][pl.program_id(1), pl.program_id(0)] = (peak == jnp.inf).astype(np.int32)
 
     results = {f"out{i}": (result(leaves[i].shape, dtype), _WHOLE) for i, dtype in enumerate(out_dtypes)}
     outputs = launch(
@@ -170,16 +164,10 @@ def _stats(plan: _Plan, interpret: Any, inv_scale: jax.Array, leaves: Sequence[j
         factor = refs["inv_scale"][pl.program_id(1)]
 
         def visit(leaf: int, offsets: jax.Array, mask: jax.Array) -> jax.Array:
-            values = load_f32(refs[f"leaf{leaf}"].at[offsets], mask) * factor
-            return lax.select(mask, values, lax.full_like(values, 0))  # 0 × an infinite factor is NaN
+            return load_f32(refs[f"leaf{leaf}"].at[offsets], mask) * factor
 
-        def combine(carry: list[jax.Array], values: jax.Array) -> list[jax.Array]:
-            sizes = magnitude(values)
-            sums = [total + squares for total, squares in zip(carry[1:], scaled_squares(sizes), strict=True)]
-            return [jnp.maximum(carry[0], sizes), *sums]
-
-        peaks, *sums = _walk(plan, visit, combine, [jnp.zeros(plan.block, F32)] * (1 + len(SHIFTS)))
-        for i, value in enumerate([jnp.max(peaks), *map(jnp.sum, sums)]):
+        sizes = magnitude(_own_block(plan, visit))
+        for i, value in enumerate([jnp.max(sizes), *map(jnp.sum, scaled_squares(sizes))]):
             refs["partials"][pl.program_id(1), pl.program_id(0), jnp.int32(i)] = value
 
     partials = launch(
@@ -198,7 +186,7 @@ def _gather_partials(plan: _Plan, partials: jax.Array, interpret: Any) -> jax.Ar
     """Reduces the programs' partials leaf by leaf. XLA's segment sum would use atomics."""
     fields = partials.shape[-1]
     most = max(end - start for start, end in itertools.pairwise(plan.starts))
-    block = min(next_power_of_two(most), 512)
+    block = min(next_power_of_two(most), _PARTIALS_A_STEP)
 
     def kernel(refs: dict[str, Any]) -> None:
         leaf = pl.program_id(0)
@@ -224,6 +212,6 @@ def _gather_partials(plan: _Plan, partials: jax.Array, interpret: Any) -> jax.Ar
         {"starts": (np.array(plan.starts, np.int32), _WHOLE), "partials": (partials, own_group)},
         {"table": (result((plan.groups, len(plan.sizes), fields), F32), own_row)},
         grid=(len(plan.sizes), plan.groups),
-        warps=4,
+        warps=8,
         interpret=interpret,
     )["table"]

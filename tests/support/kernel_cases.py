@@ -1,0 +1,145 @@
+"""Problems for the kernels of any backend, each with operands and with its results in float64."""
+
+import dataclasses
+
+import numpy as np
+
+from mp_kernels.backend import BF16, F16, F32
+from mp_kernels.matmul.problem import MatmulProblem
+from mp_kernels.rms_norm.problem import NormBackward, NormForward
+from mp_kernels.unscale.formulas import SHIFTS
+from mp_kernels.unscale.problem import StatsProblem, UnscaleProblem
+from tests.support.accuracy import assert_accurate, f64, normal
+
+
+def matmul(m, n, k, *, batch=1, dtype=BF16, out_dtype=None, **options):
+    return MatmulProblem(batch, m, n, k, dtype, dtype if out_dtype is None else out_dtype, **options)
+
+
+def norm(rows, width, dtype=BF16, **changes):
+    return dataclasses.replace(NormForward(1, rows, width, 1e-6, 0.0, dtype, dtype, dtype), **changes)
+
+
+def norm_backward(rows, width, dtype=BF16, **changes):
+    problem = NormBackward(1, rows, width, 1e-6, 0.0, dtype, dtype, dtype, (dtype,), True)
+    return dataclasses.replace(problem, **changes)
+
+
+def stats(shapes, dtypes=(F16,), groups=None):
+    return StatsProblem(tuple(shapes), _cycled(dtypes, shapes), groups)
+
+
+def unscale(shapes, dtypes=(F16,), out_dtypes=(F32,), groups=None, in_place=(False,)):
+    dtypes, out_dtypes, in_place = (_cycled(values, shapes) for values in (dtypes, out_dtypes, in_place))
+    return UnscaleProblem(tuple(shapes), dtypes, groups, out_dtypes, in_place)
+
+
+def _cycled(values, shapes):
+    return tuple(values[i % len(values)] for i in range(len(shapes)))
+
+
+def operand_types(problem):
+    """The shape and dtype of each operand."""
+    if isinstance(problem, MatmulProblem):
+        a = (problem.k, problem.m) if problem.transpose_a else (problem.m, problem.k)
+        b = (problem.n, problem.k) if problem.transpose_b else (problem.k, problem.n)
+        slots = [(a, problem.dtype), (b, problem.dtype), ((1, problem.n), problem.bias_dtype)]
+        lead = (problem.batch,)
+    elif isinstance(problem, NormForward | NormBackward):
+        rows, lead = (problem.rows, problem.width), (problem.groups,)
+        forward = isinstance(problem, NormForward)
+        others = [problem.residual_dtype] if forward else [problem.dy_dtype, problem.dsum_dtype]
+        slots = [(rows, problem.x_dtype), ((1, problem.width), problem.scale_dtype)]
+        slots += [(rows, dtype) for dtype in others]
+    else:
+        slots = [((), F32), *zip(problem.shapes, problem.dtypes, strict=True)]
+        lead = () if problem.groups is None else (problem.groups,)
+    return [((*lead, *shape), dtype) for shape, dtype in slots if dtype is not None]
+
+
+def operands(problem):
+    arrays = [np.asarray(normal(seed, *kind)) for seed, kind in enumerate(operand_types(problem))]
+    if isinstance(problem, MatmulProblem):  # sums near 1, where the activations bend
+        arrays[0] = (f64(arrays[0]) / problem.k**0.5).astype(problem.dtype)
+    return arrays
+
+
+def assert_right(problem, arrays, results):
+    expected = _EXPECTED[type(problem)](problem, *arrays)
+    if isinstance(problem, StatsProblem):  # values near 1 leave only the unshifted sum within f32's range
+        results = [results[0], results[1][..., SHIFTS.index(1.0)]]
+    assert [result.dtype for result in results] == [dtype for _, dtype, _ in expected]
+    for result, (values, dtype, terms) in zip(results, expected, strict=True):
+        if dtype == np.int32:
+            np.testing.assert_array_equal(result, values)
+        else:
+            assert_accurate(result, values, terms=terms)
+
+
+def _matmul(problem, a, b, bias=0.0):
+    a, b = f64(a), f64(b)
+    z = (a.swapaxes(1, 2) if problem.transpose_a else a) @ (b.swapaxes(1, 2) if problem.transpose_b else b)
+    z += f64(bias)
+    activate = {
+        None: lambda z: z,
+        "relu": lambda z: np.maximum(z, 0),
+        "silu": lambda z: z / (1 + np.exp(-z)),
+        "gelu": lambda z: z / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))),
+    }[problem.activation]
+    slope = (activate(z + 1e-8) - activate(z - 1e-8)) / 2e-8
+    return [(activate(z), problem.out_dtype, None), (slope, problem.dtype, None)][: 1 + problem.with_slope]
+
+
+def _split_scale(problem, arrays):
+    if problem.scale_dtype is None:
+        return 1.0, arrays
+    return f64(arrays[0]) + problem.scale_offset, arrays[1:]
+
+
+def _inverse_rms(problem, x):
+    return 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + problem.eps)
+
+
+def _norm(problem, x, *rest):
+    multiplier, residual = _split_scale(problem, rest)
+    x = f64((x.astype(F32) + residual[0].astype(F32)).astype(problem.residual_dtype) if residual else x)
+    y = x * _inverse_rms(problem, x) * multiplier
+    return [(y, problem.out_dtype, None), (x, problem.residual_dtype, None)][: 1 + len(residual)]
+
+
+def _norm_backward(problem, x, *rest):
+    multiplier, (dy, *dsum) = _split_scale(problem, rest)
+    x, dy = f64(x), f64(dy)
+    inv_rms = _inverse_rms(problem, x)
+    direct = dy * multiplier * inv_rms
+    dx = direct - x * inv_rms**2 * np.mean(direct * x, -1, keepdims=True) + sum(map(f64, dsum))
+    results = [(dx, dtype, direct if problem.width == 1 else None) for dtype in problem.dx_dtypes]
+    return results + [(np.sum(dy * x * inv_rms, 1, keepdims=True), F32, None)] * problem.with_dscale
+
+
+def _unscaled_rows(inv_scale, leaves):
+    return [f64(leaf).reshape(*inv_scale.shape, -1) * f64(inv_scale)[..., None] for leaf in leaves]
+
+
+def _unscale(problem, inv_scale, *leaves):
+    rows = _unscaled_rows(inv_scale, leaves)
+    results = [
+        (row.reshape(leaf.shape), dtype, None)
+        for row, leaf, dtype in zip(rows, leaves, problem.out_dtypes, strict=True)
+    ]
+    return [*results, (~np.isfinite(np.concatenate(rows, -1)).all(-1), np.dtype(np.int32), None)]
+
+
+def _stats(problem, inv_scale, *leaves):
+    rows = _unscaled_rows(inv_scale, leaves)
+    peaks = np.stack([np.abs(row).max(-1) for row in rows], -1)
+    return [(peaks, F32, None), (np.stack([np.sum(row * row, -1) for row in rows], -1), F32, None)]
+
+
+_EXPECTED = {
+    MatmulProblem: _matmul,
+    NormForward: _norm,
+    NormBackward: _norm_backward,
+    UnscaleProblem: _unscale,
+    StatsProblem: _stats,
+}
