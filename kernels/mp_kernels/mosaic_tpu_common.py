@@ -45,7 +45,7 @@ def masked(values: jax.Array, axis: int, size: int, block: int, index: Any, offs
 
 def fold_lanes(values: jax.Array, combine: Callable[..., jax.Array] = jnp.add) -> jax.Array:
     """Combines a piece's columns down to one register's width, which moves nothing between lanes."""
-    if values.shape[1] <= LANES:
+    if values.shape[1] % LANES:
         return values
     return functools.reduce(combine, jnp.split(values, values.shape[1] // LANES, axis=1))
 

@@ -74,6 +74,7 @@ def run(
     out_spec = pl.BlockSpec((None, m, n), lambda batch, row, column, step: (batch, row, column))
     out_dtypes = [problem.out_dtype] + [problem.dtype] * problem.with_slope
     results = [result((problem.batch, problem.m, problem.n), dtype) for dtype in out_dtypes]
+    moved: list[Any] = [*arrays, *results]
     (outputs,) = call(
         functools.partial(_kernel, problem, tiles),
         list(arrays),
@@ -90,7 +91,7 @@ def run(
         cost_estimate=pl.CostEstimate(
             flops=2 * problem.batch * problem.m * problem.n * problem.k,
             transcendentals=0,
-            bytes_accessed=sum(array.size * array.dtype.itemsize for array in (*arrays, *results)),
+            bytes_accessed=sum(array.size * array.dtype.itemsize for array in moved),
         ),
         interpret=interpret,
         name="matmul_mosaic_tpu",

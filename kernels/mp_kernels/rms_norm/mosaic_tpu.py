@@ -200,14 +200,15 @@ def run(
 
     names = ["x"] + ["scale"] * (problem.scale_dtype is not None)
     row_sums = pltpu.VMEM((rows, min(columns, LANES)), F32)
-    kernel: Callable[..., None]
     scratch: list[Any]
     if isinstance(problem, NormForward):
-        kernel, name, scratch = _forward_kernel, "rms_norm_mosaic_tpu", [[row_sums]]
+        kernel = functools.partial(_forward_kernel, problem, tiles)
+        name, scratch = "rms_norm_mosaic_tpu", [[row_sums]]
         names += ["residual"] * (problem.residual_dtype is not None)
         out_dtypes = [dtype for dtype in (problem.out_dtype, problem.residual_dtype) if dtype is not None]
     else:
-        kernel, name, scratch = _backward_kernel, "rms_norm_bwd_mosaic_tpu", [[row_sums, row_sums]]
+        kernel = functools.partial(_backward_kernel, problem, tiles)
+        name, scratch = "rms_norm_bwd_mosaic_tpu", [[row_sums, row_sums]]
         names += ["dy"] + ["dsum"] * (problem.dsum_dtype is not None)
         out_dtypes = list(problem.dx_dtypes)
     scale_spec = spec((1,), lambda share, step: [0], first_pass=True)
@@ -222,7 +223,7 @@ def run(
         scratch.append(pltpu.VMEM((sublanes, columns), F32))
 
     (outputs,) = call(
-        functools.partial(kernel, problem, tiles),
+        kernel,
         dict(zip(names, arrays, strict=True)),
         grid=(problem.groups, grid.shares, grid.steps, grid.passes, grid.column_blocks),
         in_specs=[in_specs],

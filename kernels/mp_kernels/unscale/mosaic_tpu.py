@@ -161,7 +161,7 @@ def run(
     )
     if isinstance(problem, StatsProblem):
         totals = [
-            run_leaf(np.int32([number % LANES]), leaf, out_dtype=None, in_place=False)[0]
+            run_leaf(np.full(1, number % LANES, np.int32), leaf, out_dtype=None, in_place=False)[0]
             for number, leaf in enumerate(leaves)
         ]
         tables = [_merge(totals[start : start + LANES]) for start in range(0, len(totals), LANES)]
@@ -171,7 +171,7 @@ def run(
 
     unscaled, largest = [], collections.defaultdict(list)
     for leaf, out_dtype, in_place in zip(leaves, problem.out_dtypes, problem.in_place, strict=True):
-        totals, values = run_leaf(np.int32([0]), leaf, out_dtype=out_dtype, in_place=in_place)
+        totals, values = run_leaf(np.zeros(1, np.int32), leaf, out_dtype=out_dtype, in_place=in_place)
         unscaled.append(values)
         largest[out_dtype].append(totals)
     overflows = [
