@@ -97,19 +97,22 @@ def init_block(key: jax.Array, config: Config, policy: str | mp.Policy = "f32") 
         "up": (width, hidden),
         "down": (hidden, width),
     }
-    keys = jax.random.split(key, len(shapes))
-    weights = {name: _dense(key, shape) for key, (name, shape) in zip(keys, shapes.items(), strict=True)}
+    weights = _dense_weights(key, shapes)
     norms = {name: jnp.ones(width, jnp.float32) for name in ("attention_norm", "mlp_norm")}
     return mp.get_policy(policy).cast_to_param(weights | norms)
 
 
 def init_params(key: jax.Array, config: Config, policy: str | mp.Policy = "f32") -> Params:
-    embed_key, head_key, *block_keys = jax.random.split(key, 2 + config.layers)
+    outer_key, *block_keys = jax.random.split(key, 1 + config.layers)
+    outer = _dense_weights(
+        outer_key, {"embed": (VOCABULARY, config.width), "head": (config.width, VOCABULARY)}
+    )
     params = {
-        "embed": jax.random.normal(embed_key, (VOCABULARY, config.width), jnp.float32),
+        # A one-hot input picks a single row, so each row should have the variance of a whole product.
+        "embed": outer["embed"] * VOCABULARY**0.5,
         "blocks": [init_block(block_key, config) for block_key in block_keys],
         "final_norm": jnp.ones(config.width, jnp.float32),
-        "head": _dense(head_key, (config.width, VOCABULARY)),
+        "head": outer["head"],
     }
     return mp.get_policy(policy).cast_to_param(params)
 
@@ -159,8 +162,14 @@ def loss(ops: Ops, config: Config, params: Params, tokens: jax.Array) -> jax.Arr
     return -jnp.mean(jnp.sum(log_probs * one_hot[:, 1:], axis=-1))
 
 
-def _dense(key: jax.Array, shape: tuple[int, int]) -> jax.Array:
-    return jax.random.normal(key, shape, jnp.float32) * shape[0] ** -0.5
+def _dense_weights(key: jax.Array, shapes: dict[str, tuple[int, int]]) -> Params:
+    """Each with a variance of 1 / rows. They are cut from one draw, because every draw is slow to compile."""
+    sizes = [rows * columns for rows, columns in shapes.values()]
+    pieces = jnp.split(jax.random.normal(key, (sum(sizes),), jnp.float32), np.cumsum(sizes[:-1]))
+    return {
+        name: piece.reshape(shape) * shape[0] ** -0.5
+        for (name, shape), piece in zip(shapes.items(), pieces, strict=True)
+    }
 
 
 def _explicit_sharding(x: jax.Array) -> jax.NamedSharding | None:

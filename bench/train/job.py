@@ -79,10 +79,9 @@ def choose_backend(named: str | None, platform: str) -> tuple[str, bool]:
 def build_trainer(args: argparse.Namespace, mesh: jax.sharding.Mesh | None) -> tuple[Trainer, str]:
     platform = jax.default_backend()
     backend, interpret = choose_backend(args.backend, platform)
+    default_policy = "c=bf16" if platform == "tpu" or backend == "mosaic_tpu" else "c=f16"
     try:
-        policy = mp.get_policy(
-            args.policy or ("c=bf16" if platform == "tpu" or backend == "mosaic_tpu" else "c=f16")
-        )
+        policy = mp.get_policy(default_policy if args.policy is None else args.policy)
         config = model.Config(args.width, args.layers, args.heads, args.hidden or 2 * args.width)
         loss_scale = _loss_scale(args.loss_scale, policy)
     except ValueError as error:

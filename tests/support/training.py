@@ -1,8 +1,10 @@
-"""What the tests of optimizer steps share."""
+"""What the tests of optimizer steps and of the training job share."""
 
 import jax
 import numpy as np
 import optax
+
+TINY_JOB = ["--width=16", "--layers=1", "--heads=2", "--batch=4", "--length=16"]
 
 
 def bits(tree):
