@@ -134,8 +134,10 @@ def _worker_environment() -> dict[str, str]:
         "JAX_CPU_ENABLE_ASYNC_DISPATCH": "false",
         # A warpgroup that waits on a barrier holds a thread, so a pool sized by the cores can run dry.
         "PJRT_NPROC": "16",
-        # The programs are mostly callbacks, and run for less time than optimising them would take.
-        "XLA_FLAGS": "--xla_backend_optimization_level=0",
+        # The chip does a kernel's arithmetic as written, so XLA must not regroup it or skip a rounding. And
+        # these programs run for less time than optimising them would take.
+        "XLA_FLAGS": "--xla_disable_hlo_passes=algsimp --xla_allow_excess_precision=false "
+        "--xla_backend_optimization_level=0",
         "OPENBLAS_NUM_THREADS": "1",
     }
 

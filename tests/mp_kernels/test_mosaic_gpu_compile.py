@@ -1,0 +1,196 @@
+"""The Hopper kernels through the real GPU compiler: they compile, and their machine code is sound."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import mp_core as mp
+from mp_kernels.backend import BF16, F16, F32, ceil_div
+from tests.support import gpu_checks, hopper
+from tests.support import kernel_cases as cases
+from tests.support.toolchain import MIB, Case, CompileError, compiled, on, shaped
+
+pytestmark = [hopper.needs_mosaic_gpu, on("h100")]
+
+CUBE = cases.matmul(4096, 4096, 4096)
+MODEL_LEAVES = [(4096, 4096), (4096, 14336), (4096,), (50257, 768)]
+ODD_LEAVES = [(), (1,), (128,), (33, 65), (50257,)]
+MIXED = (F16, BF16, F32)
+GELU = {"bias_dtype": F32, "activation": "gelu", "with_slope": True}
+RESIDUAL_BACKWARD = {"scale_dtype": F32, "dsum_dtype": F32, "dx_dtypes": (BF16, F32)}
+
+PRODUCTS = {
+    "bf16": CUBE,
+    "weight gradient": cases.matmul(4096, 14336, 16384, dtype=F16, transpose_a=True, out_dtype=F32),
+    "input gradient": cases.matmul(16384, 576, 1536, dtype=F16, transpose_b=True),
+    "batched": cases.matmul(128, 128, 128, batch=70000, transpose_a=True, transpose_b=True),
+    "linear": cases.matmul(4096, 4096, 4096, bias_dtype=BF16, activation="relu"),
+    "linear with slope": cases.matmul(4096, 4096, 4096, **GELU),
+    "linear to f32": cases.matmul(
+        4096, 4096, 4096, dtype=F16, out_dtype=F32, **GELU | {"activation": "silu"}
+    ),
+    "decode": cases.matmul(8, 14336, 4096),
+    "tiny": cases.matmul(8, 64, 64, **GELU),
+}
+# Each with the number of loads that may be narrow: the loss scale and a program's row of the table.
+STREAMS = {
+    **{f"norm {dtype}": (cases.norm(16384, 4096, dtype), 0) for dtype in MIXED},
+    **{f"backward {dtype}": (cases.norm_backward(16384, 4096, dtype), 0) for dtype in MIXED},
+    **{f"norm {width}": (cases.norm(8192, width), 0) for width in (128, 768, 65536)},
+    **{f"backward {width}": (cases.norm_backward(32768, width), 0) for width in (128, 640, 5120, 16384)},
+    "backward 65536": (cases.norm_backward(4096, 65536), 0),
+    "add norm": (cases.norm(16384, 16384, scale_dtype=F32, residual_dtype=F32), 0),
+    "add backward": (cases.norm_backward(16384, 4096, **RESIDUAL_BACKWARD), 0),
+    "add backward 16384": (cases.norm_backward(16384, 16384, **RESIDUAL_BACKWARD), 0),
+    "unscale": (cases.unscale(MODEL_LEAVES[:3], MIXED, (F32, BF16, F16)), 5),
+    "stats": (cases.stats(MODEL_LEAVES[:3], MIXED), 5),
+}
+AWKWARD = {
+    "vector × matrix": cases.matmul(1, 14336, 4096, out_dtype=F32, **GELU),
+    "vector × transposed": cases.matmul(1, 4096, 384, transpose_b=True, **GELU),
+    "matrix × vector": cases.matmul(4096, 1, 4096, dtype=F16, **GELU),
+    "transposed × vector": cases.matmul(128, 1, 128, transpose_a=True, bias_dtype=BF16),
+    "dot": cases.matmul(1, 1, 65536, batch=3, **GELU),
+    "outer": cases.matmul(4096, 14336, 1, transpose_a=True, out_dtype=F32, **GELU),
+    "vector × scalar": cases.matmul(384, 1, 1, **GELU),
+    "scalars": cases.matmul(1, 1, 1, batch=70000, **GELU),
+    "norm 576": cases.norm(1000, 576, F16, residual_dtype=F32, groups=3),
+    "norm odd rows": cases.norm(1001, 384, out_dtype=F32),
+    "norm tiny": cases.norm(1, 128, F32, scale_dtype=None),
+    "norm wide by warps": cases.norm(4, 50272),
+    "backward 576": cases.norm_backward(1004, 576, F16, groups=3, **RESIDUAL_BACKWARD),
+    "backward tiny": cases.norm_backward(1, 128, scale_dtype=None, with_dscale=False),
+    "backward wide by warps": cases.norm_backward(8, 50256),
+    "unscale ragged": cases.unscale(ODD_LEAVES, MIXED, groups=3),
+    "unscale tiny": cases.unscale([()]),
+    "unscale huge": cases.unscale([(2**31 - 1,)], out_dtypes=(BF16,)),
+    "stats ragged": cases.stats(ODD_LEAVES, MIXED, groups=3),
+    "stats tiny": cases.stats([()]),
+}
+TUNABLE = {
+    "matmul": CUBE,
+    "vector × matrix": cases.matmul(1, 4096, 4096),
+    "matrix × vector": cases.matmul(4096, 1, 4096),
+    "outer": cases.matmul(128, 128, 1),
+    "norm": cases.norm(16384, 1024),
+    "backward": cases.norm_backward(16384, 1024),
+    "unscale": cases.unscale(MODEL_LEAVES),
+    "stats": cases.stats(MODEL_LEAVES),
+}
+
+
+def kernel_case(problem, tiles):
+    return Case(hopper.kernel(problem, tiles), hopper.operand_types(problem))
+
+
+def compile_sound(target, problem, tiles=None):
+    report = compiled(target, kernel_case, problem, tiles)
+    gpu_checks.assert_no_spills(report)
+    gpu_checks.assert_no_strays(report)
+    return report
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_use_wgmma_and_tma(target, name):
+    report = compile_sound(target, PRODUCTS[name])
+    gpu_checks.assert_matrix_instructions(report)
+    (kernel,) = gpu_checks.pallas_kernels(report)
+    assert report.launches == 1
+    assert kernel.count("cp.async.bulk.tensor") >= 3 and not kernel.global_accesses("st")
+    # With fewer, the consumers would wait forever for the registers that they ask for.
+    assert kernel.registers == 168 and "setmaxnreg" not in kernel.log
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_streaming_kernels_load_128_bits(target, name):
+    problem, scalars = STREAMS[name]
+    gpu_checks.assert_wide_loads(compile_sound(target, problem), scalars=scalars)
+
+
+@pytest.mark.parametrize("name", [name for name in STREAMS if "backward" in name])
+def test_backward_programs_all_fit_the_chip_at_once(target, name):
+    problem, _ = STREAMS[name]
+    (kernel,) = gpu_checks.pallas_kernels(compile_sound(target, problem))
+    programs_a_core = ceil_div(hopper.candidates(problem)[0].programs, hopper.H100.cores)
+    assert programs_a_core * 128 * kernel.registers <= 65536
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_shapes(target, name):
+    assert compile_sound(target, AWKWARD[name]).pallas_launches == 1
+
+
+@pytest.mark.parametrize("name", TUNABLE)
+def test_other_candidates(target, name):
+    for tiles in hopper.candidates(TUNABLE[name])[1:]:
+        assert compile_sound(target, TUNABLE[name], tiles).pallas_launches == 1
+
+
+def test_one_more_stage_is_caught_exhausting_shared_memory(target):
+    tiles = hopper.candidates(CUBE)[0]
+    with pytest.raises(CompileError, match=r"(?i)shared memory"):
+        compile_sound(target, CUBE, dataclasses.replace(tiles, stages=tiles.stages + 1))
+
+
+def public_case(name):
+    """The cases that have budgets, as a user writes them."""
+    on_hopper = {"backend": "mosaic_gpu"}
+    rows, scale, square = shaped((16384, 4096), BF16), shaped((4096,), BF16), shaped((4096, 4096), BF16)
+    stream = shaped(rows.shape, F32)
+
+    def with_gradients(op, *args, cotangents, keep=True):
+        def both(args, cotangents):
+            results, pullback = jax.vjp(lambda *args: op(*args, **on_hopper), *args)
+            return results if keep else None, pullback(cotangents)
+
+        return Case(both, (args, cotangents))
+
+    def on_leaves(op, dtype, **options):
+        leaves = [shaped(shape, dtype) for shape in [(1024, 1024), (1024,), (1024, 4096), (3, 1000)] * 25]
+        return Case(lambda *args: op(*args, **on_hopper), (leaves, shaped((), F32)), **options)
+
+    return {
+        "norm backward": with_gradients(mp.rms_norm, rows, scale, cotangents=rows, keep=False),
+        "norm both": with_gradients(mp.rms_norm, rows, scale, cotangents=rows),
+        "add norm": Case(lambda *args: mp.add_rms_norm(*args, **on_hopper), (rows, stream, scale)),
+        "add norm both": with_gradients(mp.add_rms_norm, rows, stream, scale, cotangents=(rows, stream)),
+        "matmul both": with_gradients(mp.matmul, square, square, cotangents=square),
+        "linear": Case(
+            lambda *args: mp.linear(*args, activation="gelu", **on_hopper), (square, square, scale)
+        ),
+        "unscale": on_leaves(mp.unscale_and_check, jnp.float16),
+        "unscale donated": on_leaves(mp.unscale_and_check, jnp.float32, donate=(0,)),
+        "stats": on_leaves(mp.grad_stats, jnp.float16),
+    }[name]
+
+
+LEAF_MIB = 25 * (1024 * 1024 * 5 + 1024 + 3000) / MIB  # for each byte of an element
+
+
+@pytest.mark.parametrize(
+    ("name", "launches", "mebibytes"),
+    [
+        ("norm backward", 2, 400),
+        ("norm both", 3, 660),
+        ("add norm", 1, 6 * 128 + 1),
+        ("add norm both", 3, 14 * 128 + 16),
+        ("matmul both", 3, 9 * 32),
+        ("linear", 1, 3 * 32 + 1),
+        ("unscale", 4, 6 * LEAF_MIB + 1),
+        ("unscale donated", 4, 8 * LEAF_MIB + 1),
+        ("stats", 16, 2 * LEAF_MIB + 1),
+    ],
+)
+def test_budgets(target, name, launches, mebibytes):
+    report = compiled(target, public_case, name)
+    assert all("mosaic_gpu" in kernel.name for kernel in gpu_checks.pallas_kernels(report))
+    assert report.launches <= launches and report.bytes_moved <= mebibytes * MIB, str(report)
+    gpu_checks.assert_no_spills(report)
+    gpu_checks.assert_no_strays(report)
+
+
+def test_donated_leaves_are_unscaled_in_place(target):
+    report = compiled(target, public_case, "unscale donated")
+    assert report.aliased_bytes == 4 * LEAF_MIB * MIB and report.temporary_bytes < MIB
