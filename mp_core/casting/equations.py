@@ -13,6 +13,8 @@ from mp_core.casting import table
 from mp_core.casting.dataflow import Dataflow, dtype_of
 from mp_core.policy import Policy
 
+_HALF_ALGORITHMS = (lax.DotAlgorithmPreset.F16_F16_F32, lax.DotAlgorithmPreset.BF16_BF16_F32)
+
 
 def actual_dtype(value: Any) -> Any:
     return getattr(jax.typeof(value), "dtype", None)
@@ -40,8 +42,9 @@ def run_as_traced(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
 
 def run_dot(eqn: JaxprEqn, operands: Sequence[Any], policy: Policy) -> list[Any]:
     params = eqn.params
-    # A dot algorithm spells out the dtypes that its author wants.
-    has_algorithm = isinstance(params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    # A dot algorithm spells out the dtypes that its author wants. These two are what our op does anyway.
+    precision = None if params["precision"] in _HALF_ALGORITHMS else params["precision"]
+    has_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
     if has_algorithm or not _all_floating(eqn) or not table.is_matrix_product(eqn):
         return run_as_traced(eqn, operands)
     lhs, rhs = operands
@@ -49,7 +52,7 @@ def run_dot(eqn: JaxprEqn, operands: Sequence[Any], policy: Policy) -> list[Any]
         lhs,
         rhs,
         params["dimension_numbers"],
-        params["precision"],
+        precision,
         _product_dtype(eqn, policy),
         out_sharding=params["out_sharding"],
         policy=policy,

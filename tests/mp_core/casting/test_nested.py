@@ -37,7 +37,7 @@ def layer_with_vjp(x, w):
 def _backward(saved, g):
     x, w, y = saved
     g = g * (1 - y * y)
-    return g @ w.T, jnp.atleast_2d(x).T @ jnp.atleast_2d(g)
+    return g @ w.T, x.T @ g
 
 
 layer_with_vjp.defvjp(lambda x, w: (y := layer(x, w), (x, w, y)), _backward)
@@ -185,7 +185,11 @@ def test_a_derivative_rule_takes_the_scopes_of_the_call():
     assert {row.backend for row in mp.explain(jax.grad(loss), W).rows} == {"triton"}
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, lambda f: jax.vmap(f, (0, None))])
+def vmapped(fn):
+    return lambda x, w: jax.vmap(fn, (0, None))(x[None], w)[0]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, vmapped])
 @pytest.mark.parametrize("inner", ["float32", "bfloat16"])
 def test_an_inner_autocast_beats_an_outer_one(wrap, inner):
     def model(x, w):

@@ -1,0 +1,191 @@
+"""`with_policy` for Flax NNX."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mp_core import ops
+from mp_core.casting import autocast
+from mp_core.flax import layers
+from mp_core.modules import calls, subclasses
+from mp_core.modules.calls import Role
+from mp_core.policy import Policy
+from mp_core.rules import Matcher, Path, Setting, parse_rules
+from mp_core.scope import current_policy
+
+_OPAQUE = (nnx.Pytree, nnx.Variable)
+_CONTAINERS = (nnx.List, nnx.Dict)
+_UNCAST_METHODS = ("set_view", "initialize_carry")
+
+
+def with_policy(model: Any, policy: Policy | None, rules: Mapping[Any, Any] | None) -> Any:
+    matcher = Matcher(parse_rules(rules, nnx.Module, instances=True))
+    keep_earlier = subclasses.setting_of(model) is None
+    copy = nnx.clone(model)
+    # Rules hold the caller's instances, so we match on the model and make the changes on its copy.
+    chosen: dict[int, tuple[Any, Setting]] = {}
+
+    def visit(module: Any, twin: Any, path: Path, setting: Setting, ancestors: tuple[int, ...]) -> None:
+        # A module that is shared has several paths, and a rule may name any of them.
+        if id(twin) not in chosen or setting.named:
+            chosen[id(twin)] = twin, setting
+        twins = dict(_members(twin))
+        for keys, child in _members(module):
+            if isinstance(child, nnx.Module) and id(child) not in ancestors:
+                below = subclasses.settle(matcher, path + keys, child, path, setting, keep_earlier)
+                visit(child, twins[keys], path + keys, below, (*ancestors, id(child)))
+
+    visit(model, copy, (), matcher.match([()], model) or Setting(policy), (id(model),))
+    matcher.check_all_used()
+    for module, setting in chosen.values():
+        _adopt(module, setting)
+    return copy
+
+
+def _is_member(node: Any) -> bool:
+    return isinstance(node, _OPAQUE) and not isinstance(node, _CONTAINERS)
+
+
+def _attributes(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if not name.startswith("_pytree__")}
+
+
+def _members(module: Any) -> Iterator[tuple[Path, Any]]:
+    """The child modules and variables of `module`, also those in lists and dicts."""
+    for keys, node in jax.tree.leaves_with_path(_attributes(module), is_leaf=_is_member):
+        if _is_member(node):
+            yield subclasses.path_of(keys), node
+
+
+def _adopt(module: Any, setting: Setting) -> None:
+    dtype = subclasses.storage_dtype(setting)
+    for _, member in _members(module):
+        if isinstance(member, nnx.Param) and dtype is not None:
+            member.set_raw_value(jax.tree.map(functools.partial(_stored, dtype), member.get_raw_value()))
+    _cast_cache(module, setting.policy or current_policy())
+    object.__setattr__(module, "__class__", _subclass(subclasses.original_class(module), setting))
+
+
+def _stored(dtype: Any, value: Any) -> Any:
+    # A model from `nnx.eval_shape` is the target that a checkpoint is restored into.
+    if isinstance(value, jax.ShapeDtypeStruct) and jnp.issubdtype(value.dtype, jnp.floating):
+        return value.update(dtype=dtype)
+    return calls.cast(value, dtype)
+
+
+def _cast_cache(module: Any, policy: Policy | None) -> None:
+    """Attention writes its keys and values into the decoding cache, which takes only its own dtype."""
+    if isinstance(module, nnx.MultiHeadAttention) and policy is not None:
+        for cache in (module.cached_key, module.cached_value):
+            if cache is not None:
+                cache.set_raw_value(_stored(policy.compute_dtype, cache.get_raw_value()))
+
+
+@functools.cache
+def _subclass(cls: Any, setting: Setting) -> type:
+    methods = (name for name in subclasses.public_methods(cls, nnx.Module) if name not in _UNCAST_METHODS)
+    # NNX makes every class a pytree unless told again not to.
+    is_pytree = jax.tree_util.is_tree_node(cls)
+    return subclasses.derive_with_setting(cls, setting, methods, _call, _blank, pytree=is_pytree)
+
+
+def _blank(cls: type, setting: Setting) -> Any:
+    return subclasses.instance(_subclass(cls, setting), {})
+
+
+def _call(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    cls, policy = subclasses.original_class(module), subclasses.setting_of(module).resolve()
+    role, hooks, replacement = _treatment(module, getattr(cls, name), policy, args, kwargs)
+    copies: dict[int, tuple[Any, Any, Any]] = {}
+
+    def cast_param(node: Any) -> Any:
+        if not isinstance(node, nnx.Param):
+            return node
+        if id(node) not in copies:
+            copy = calls.cast_parameters(node, policy, role)
+            copies[id(node)] = node, copy, copy.get_raw_value()
+        return copies[id(node)][1]
+
+    shown = dict(vars(module))
+    for attribute, value in _attributes(module).items():
+        nodes, treedef = jax.tree.flatten(value, is_leaf=_is_member)
+        cast_nodes = [cast_param(node) for node in nodes]
+        if any(a is not b for a, b in zip(nodes, cast_nodes, strict=True)):
+            shown[attribute] = treedef.unflatten(cast_nodes)
+    shown.update(hooks)
+
+    view = subclasses.instance(cls, shown)
+    carry = layers.CARRY if name == "__call__" and isinstance(module, nnx.RNNCellBase) else None
+    result = calls.call(replacement or getattr(view, name), args, kwargs, policy, role, carry, _OPAQUE)
+
+    # What the method did to the view, such as `sow`, it meant for the module.
+    vars(module).update(
+        {key: value for key, value in vars(view).items() if shown.get(key, view) is not value}
+    )
+    for key in shown.keys() - vars(view).keys():
+        del vars(module)[key]
+    for param, copy, given in copies.values():
+        if copy is not param and copy.get_raw_value() is not given:
+            param.set_raw_value(jax.tree.map(_merge, param.get_raw_value(), given, copy.get_raw_value()))
+    if name == "init_cache":
+        _cast_cache(module, policy)
+    return module if result is view else result
+
+
+def _merge(stored: Any, given: Any, returned: Any) -> Any:
+    """NNX transforms write every variable back, changed or not. That must not round the master weights."""
+    if jnp.shape(returned) != jnp.shape(given):
+        return calls.cast(returned, stored.dtype)
+    return jnp.where(calls.cast(returned, given.dtype) == given, stored, calls.cast(returned, stored.dtype))
+
+
+def _treatment(
+    module: Any, function: Any, policy: Policy, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[Role, dict[str, Any], Callable[..., Any] | None]:
+    """The role of this call, the attributes to override during it, and a method to run in place of `function`."""
+    if function is nnx.RMSNorm.__call__ and layers.can_fuse_norm(module, *args, **kwargs):
+        scale = None if module.scale is None else module.scale[...]
+        return Role.FUSED_NORM, {}, lambda x, mask=None: layers.rms_norm(module, policy, x, scale)
+    if isinstance(module, nnx.Linear | nnx.LinearGeneral) and layers.has_default_product(module):
+        if function is nnx.Linear.__call__:
+            return Role.STORED, {}, functools.partial(_linear, module, policy)
+        dense = layers.DenseHooks(policy)
+        hooks = {
+            "promote_dtype": lambda arrays, **_: dense.promote(*arrays),
+            "dot_general": dense.dot_general,
+        }
+        return Role.STORED, hooks, None
+    if function is nnx.Embed.__call__:
+        return Role.STORED, {"dtype": None}, None
+    if isinstance(module, nnx.MultiHeadAttention) and module.attention_fn is nnx.dot_product_attention:
+        hooks = {"dtype": policy.compute_dtype, "attention_fn": functools.partial(_attention, policy)}
+        return Role.PLAIN, hooks, None
+    role = Role.NORM if calls.is_norm(type(module)) else Role.PLAIN
+    if not layers.is_builtin_with_dtype(module):
+        return role, {}, None
+    return role, {"dtype": None if role is Role.NORM else policy.compute_dtype}, None
+
+
+def _attention(policy: Policy, *args: Any, **kwargs: Any) -> jax.Array:
+    """Flax asks for f32 scores, and JAX would then hand both backward products an f32 operand."""
+    if kwargs.get("module") is not None:  # It is to sow its weights, which autocast can't write back.
+        return nnx.dot_product_attention(*args, **kwargs)
+    return autocast(nnx.dot_product_attention, policy.with_output_dtype(policy.compute_dtype))(
+        *args, **kwargs
+    )
+
+
+def _linear(layer: Any, policy: Policy, inputs: Any, out_sharding: Any = None) -> jax.Array:
+    return ops.linear(
+        calls.dense_input(inputs, policy),
+        layer.kernel[...],
+        None if layer.bias is None else layer.bias[...],
+        precision=layer.precision,
+        preferred_element_type=layer.preferred_element_type,
+        out_sharding=out_sharding,
+        policy=policy,
+    )

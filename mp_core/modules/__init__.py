@@ -1,0 +1,1 @@
+"""What `with_policy` does alike in every framework."""
