@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
+from mp_kernels import partition
 from mp_kernels.backend import F32
 from mp_kernels.op import describe
 
@@ -102,6 +103,15 @@ def precision(op: str, value: Any) -> Any:
 def _canonical_precision(value: Any) -> Any:
     jax.eval_shape(lambda: jax.lax.dot_general(1.0, 1.0, (((), ()), ((), ())), value))
     return value
+
+
+def factors(op: str, out_sharding: Any, **named: Any) -> list[jax.Array]:
+    """A product's factors, on the mesh that `out_sharding` names if they are on none."""
+    arrays = [array(op, name, value) for name, value in named.items()]
+    named_mesh = isinstance(out_sharding, NamedSharding) and out_sharding.mesh.explicit_axes
+    if named_mesh and partition.mesh_of([jax.typeof(x) for x in arrays]).empty:
+        return jax.sharding.reshard(arrays, NamedSharding(out_sharding.mesh, PartitionSpec()))
+    return arrays
 
 
 def partition_spec(op: str, out_sharding: Any, shape: Sequence[int], mesh: Any) -> PartitionSpec | None:

@@ -22,7 +22,7 @@ from mp_kernels.tuning import search
 for _package in (__file__, mp_kernels.__file__):
     source_info_util.register_exclusion(os.path.dirname(_package) + os.sep)
 
-_MOST_TYPES_SHOWN = 4
+_MOST_TYPES_SHOWN = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +79,8 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Report:
     `fn` itself is traced, not run. Returns what `explain` then says.
     """
     device = _default_device()
-    jobs = []
-    for eqn in filter(is_op, _equations(fn, args)):
-        jobs.append((eqn.params["op"], _placement(eqn, chips.of_device(device)).avals))
-    search.tune(jobs, device)
+    placements = [_placement(eqn, chips.of_device(device)) for eqn in _equations(fn, args) if is_op(eqn)]
+    search.tune([(placement.op, placement.avals) for placement in placements], device)
     return explain(fn, *args)
 
 
@@ -124,7 +122,7 @@ def _placement(eqn: JaxprEqn, chip: chips.Chip) -> partition.Placement:
 
 def _op_row(eqn: JaxprEqn, chip: chips.Chip) -> Row:
     op, placement = eqn.params["op"], _placement(eqn, chip)
-    choice = dispatch.choose(op, placement.avals, eqn.params["request"], placement.site)
+    choice = dispatch.choose(placement.op, placement.avals, eqn.params["request"], placement.site)
     fields = dataclasses.asdict(choice.tiles) if choice.tiles else {}
     tiles = " ".join(f"{name}={value}" for name, value in fields.items())
     with eqn.ctx.manager:

@@ -38,7 +38,7 @@ def matmul(
     interpret: bool | None = None,
 ) -> jax.Array:
     """`jnp.matmul` on operands in the policy's compute dtype, summed in f32 and rounded once."""
-    a, b = arguments.array("matmul", "a", a), arguments.array("matmul", "b", b)
+    a, b = arguments.factors("matmul", out_sharding, a=a, b=b)
     a, b, labels = shapes.for_matmul("matmul", "ab", a, b)
     op = _dot("matmul", a, b, labels, precision, preferred_element_type, out_sharding, policy)
     return call(op, settle_backend(op.name, backend, interpret), a, b)[0]
@@ -57,7 +57,7 @@ def dot_general(
     interpret: bool | None = None,
 ) -> jax.Array:
     """`matmul` with `lax.dot_general`'s shapes, for Flax's `dot_general=` and einsum's `_dot_general=`."""
-    lhs, rhs = arguments.array("dot_general", "lhs", lhs), arguments.array("dot_general", "rhs", rhs)
+    lhs, rhs = arguments.factors("dot_general", out_sharding, lhs=lhs, rhs=rhs)
     labels = shapes.for_dot_general(lhs, rhs, dimension_numbers)
     op = _dot("dot_general", lhs, rhs, labels, precision, preferred_element_type, out_sharding, policy)
     return call(op, settle_backend(op.name, backend, interpret), lhs, rhs)[0]
@@ -79,7 +79,7 @@ def linear(
     """`activation(x @ w + bias)`. The bias and "relu", "gelu" or "silu" are applied to the f32 sum."""
     if activation is not None and activation not in ACTIVATIONS:
         raise ValueError(f"linear: activation must be None or one of {ACTIVATIONS}, not {activation!r}.")
-    x, w = arguments.array("linear", "x", x), arguments.array("linear", "w", w)
+    x, w = arguments.factors("linear", out_sharding, x=x, w=w)
     x, w, labels = shapes.for_matmul("linear", "xw", x, w)
     op = _dot("linear", x, w, labels, precision, preferred_element_type, out_sharding, policy)
     if not jnp.issubdtype(op.compute, jnp.inexact if activation is None else jnp.floating):
@@ -307,4 +307,8 @@ class _InexactLeaves:
 
 
 def _all_clear(flag: jax.Array, axis_name: Any) -> jax.Array:
-    return (flag if axis_name is None else jax.lax.psum(flag, axis_name)) == 0
+    if axis_name is not None:
+        # One axis at a time: the flag may vary along some of them only.
+        for axis in axis_name if isinstance(axis_name, tuple | list) else [axis_name]:
+            flag = jax.lax.psum(flag, axis)
+    return flag == 0

@@ -146,7 +146,7 @@ def _choose_auto(op: Op, avals: Avals, site: Site) -> Choice:
     if _is_symbolic(avals):
         return Choice("jnp", "kernels need concrete shapes")
     problem = whole_problem(op, avals)
-    if (winner := cache.lookup(chip, problem)) is not None:
+    if (winner := cache.lookup(chip, op.name, problem)) is not None:
         if winner.backend == "jnp":
             return Choice("jnp", "tuned: XLA was the fastest")
         if winner.backend in BACKENDS:

@@ -112,10 +112,14 @@ class Op:
         """Whether `on_shard` can end with each device holding only its slice of a sum."""
         return False
 
-    def on_shard(self, call: Call, shards: Shards, *args: jax.Array) -> Arrays:
-        """One device's work: partial results stay in f32 until they are summed."""
+    def partial(self, shards: Shards) -> "Op":
+        """What one device computes, from the first of the operands. Partial sums stay in f32."""
         dtypes = tuple(widened(d) if shards.axes(i) else d for i, d in enumerate(self.out_dtypes))
-        results = call(dataclasses.replace(self, out_dtypes=dtypes), *args)
+        return dataclasses.replace(self, out_dtypes=dtypes)
+
+    def on_shard(self, call: Call, shards: Shards, *args: jax.Array) -> Arrays:
+        """One device's work, and its sums with the others."""
+        results = call(self.partial(shards), *args)
         return [shards.sum(r, i).astype(self.out_dtypes[i]) for i, r in enumerate(results)]
 
     # Transformations.

@@ -198,6 +198,10 @@ def resharded(value: jax.Array, aval: Any) -> jax.Array:
     return jax.sharding.reshard(value, aval.sharding)
 
 
+def explicit_spec(aval: Any) -> PartitionSpec | None:
+    return aval.sharding.spec if aval.sharding.mesh.explicit_axes else None
+
+
 def broadcast_like(value: jax.Array, model: jax.Array) -> jax.Array:
     sharding = jax.typeof(model).sharding
     return jnp.broadcast_to(
@@ -218,11 +222,11 @@ def mode_of(mesh: AbstractMesh, devices: int | None) -> Mode:
 class Placement:
     """What is known, before XLA partitions the program, about where an op will run."""
 
-    mesh: AbstractMesh
     mode: Mode
     site: Site
     plan: Plan | None  # under Explicit axes
-    avals: Avals  # one device's operands, as far as that is known
+    op: Op  # one device's op and operands, as far as they are known
+    avals: Avals
     split_sums: bool
 
 
@@ -230,7 +234,7 @@ def place(op: Op, avals: Avals, chip: Chip, mesh: AbstractMesh, devices: int | N
     mode = mode_of(mesh, devices)
     if mode is not Mode.EXPLICIT:
         site = Site(chip, auto_axes=mode is Mode.AUTO, partly_manual=bool(mesh.manual_axes))
-        return Placement(mesh, mode, site, None, avals, split_sums=mode is Mode.AUTO)
+        return Placement(mode, site, None, op, avals, split_sums=mode is Mode.AUTO)
     labels = op.labels()
     kept = {label for names in labels.results for label in names}
     split = {
@@ -243,7 +247,9 @@ def place(op: Op, avals: Avals, chip: Chip, mesh: AbstractMesh, devices: int | N
     splits_rows = any(_count(first.get(label, ()), mesh.shape) > 1 for label in labels.whole)
     planned = plan(op, avals, mesh.shape, op.wanted_specs())
     site = Site(chip, splits_rows=splits_rows)
-    return Placement(mesh, mode, site, planned, planned.shard_avals(avals), split_sums=bool(split - kept))
+    local = op.partial(planned)
+    shards = planned.shard_avals(avals)[: len(local.labels().operands)]
+    return Placement(mode, site, planned, local, shards, split_sums=bool(split - kept))
 
 
 def without_types(mesh: AbstractMesh) -> AbstractMesh:

@@ -4,6 +4,7 @@ Its parameters are two frozen values, the op and the backend request. No kernel 
 when the chip and the mesh are known.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -118,7 +119,9 @@ def _save_or_recompute(
     return eqn, eqn, no, yes, needed
 
 
-def _lower(ctx: Any, *values: Any, op: Op, request: Request, platform: str) -> Sequence[Any]:
+def _lower(ctx: Any, *values: Any, op: Op, request: Request) -> Sequence[Any]:
+    platforms = ctx.platforms or ctx.module_context.platforms
+    platform = platforms[0] if len(platforms) == 1 else "several platforms at once"
     mesh = partition.mesh_of(ctx.avals_in)
     axis_context = ctx.module_context.axis_context
     assigned = getattr(axis_context, "device_assignment", None)
@@ -129,10 +132,14 @@ def _lower(ctx: Any, *values: Any, op: Op, request: Request, platform: str) -> S
     # Types have done their job. Below this line nothing varies, which the Pallas interpreter needs.
     avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
     placement = partition.place(op, avals, chip, mesh, getattr(axis_context, "num_devices", None))
-    choice = dispatch.choose(op, placement.avals, request, placement.site)
+    choice = dispatch.choose(placement.op, placement.avals, request, placement.site)
 
     def on_device(op: Op, *args: jax.Array) -> Arrays:
-        local = dispatch.choose(op, args, request, placement.site)
+        local = choice
+        if placement.mode is Mode.AUTO:  # only now is a shard's shape known
+            local = dispatch.choose(
+                op, args, dataclasses.replace(request, backend=choice.backend), placement.site
+            )
         if local.backend == "jnp":
             return op.in_xla(*args, platform=platform, alone=True, split_sums=False)
         return dispatch.run(op, local, request, *args)
@@ -172,16 +179,14 @@ def _define(needs_devices: bool, sees_donation: bool) -> Primitive:
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = _save_or_recompute
-    for platform in (None, "cpu", "cuda", "tpu"):
-        rule = functools.partial(_lower, platform=platform or "this platform")
-        mlir.register_lowering(primitive, rule, platform=platform, cacheable=not sees_donation)
+    mlir.register_lowering(primitive, _lower, cacheable=not sees_donation)
     if needs_devices:
         compat.require_devices_for_lowering(primitive)
     return primitive
 
 
 # One set of rules under four names, because JAX keeps two switches by primitive and not by equation. A
-# primitive that asks for real devices can't be lowered for an abstract mesh alone, so that is asked only where
-# `custom_partitioning` may need it. And a cached lowering, which keeps deep models quick to compile, can't
-# see which operands were donated.
+# primitive that asks for real devices can't be lowered for an abstract mesh alone, so that is asked only
+# where `custom_partitioning` may need it. And a cached lowering, which keeps deep models quick to compile,
+# can't see which operands were donated.
 _PRIMITIVES = {key: _define(*key) for key in itertools.product((False, True), repeat=2)}

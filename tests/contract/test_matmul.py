@@ -14,7 +14,7 @@ import mp_core as mp
 from tests.support import oracles
 from tests.support.accuracy import BOUNDS, assert_accurate, f64, normal
 from tests.support.backends import ANY_SHAPE, BF16, F16, F32, WITH_F16, over
-from tests.support.programs import with_gradients
+from tests.support.tracing import with_gradients
 
 sides = st.integers(1, 300)
 

@@ -13,7 +13,7 @@ import mp_core as mp
 from tests.support import oracles
 from tests.support.accuracy import assert_accurate, f64, normal
 from tests.support.backends import ANY_SHAPE, BF16, F16, F32, WITH_F16, over
-from tests.support.programs import saved_bytes, with_gradients
+from tests.support.tracing import saved_bytes, with_gradients
 
 BOTH = "rms_norm rms_norm_bwd"
 

@@ -9,7 +9,7 @@ import mp_core as mp
 from mp_kernels.chips import CHIPS, Chip
 from tests.support.accuracy import assert_accurate
 from tests.support.backends import BF16, HAS_MOSAIC_GPU, Backend, kernels_in
-from tests.support.programs import lower_for, with_gradients
+from tests.support.tracing import lower_for, with_gradients
 
 KERNEL_BACKENDS = ("triton", "mosaic_gpu", "mosaic_tpu")
 

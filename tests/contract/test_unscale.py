@@ -101,6 +101,7 @@ def test_the_norm_neither_overflows_nor_underflows(backend):
     for size in 10.0 ** np.arange(-32, 37, 2):
         tree = [(f64(x) * size).astype(F32) for x in (leaf, leaf[0])]
         assert_accurate(fn(tree).norm, np.sqrt(sum((f64(x) ** 2).sum() for x in tree)))
+        assert_accurate(fn(np.float32(size)).norm, size)
 
 
 @over()

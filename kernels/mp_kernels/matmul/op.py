@@ -63,8 +63,10 @@ class Dot(Op):
         return self._in_jnp(args, self._sum_dtype)
 
     def with_jax_types(self, *args: jax.Array) -> Arrays:
-        result = partition.result_avals(self, [jax.typeof(arg) for arg in args])[0].sharding
-        return self._in_jnp(args, self._sum_dtype, result.spec if result.mesh.explicit_axes else None)
+        result = partition.result_avals(self, [jax.typeof(arg) for arg in args])[0]
+        return self._in_jnp(
+            args, self._sum_dtype, result.sharding if result.sharding.mesh.explicit_axes else None
+        )
 
     def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
         # An accelerator's GEMM sums in f32 and rounds as it writes. Asking it for f32 would cost a second
@@ -74,9 +76,9 @@ class Dot(Op):
             return self._in_jnp(args, self.compute)
         return self.reference(*args)
 
-    def _in_jnp(self, args: Arrays, sum_dtype: np.dtype, out_spec: PartitionSpec | None = None) -> Arrays:
+    def _in_jnp(self, args: Arrays, sum_dtype: np.dtype, sharding: Any = None) -> Arrays:
         a, b, *bias = self.prepare(*args)
-        sums = reference.product(a, b, (self.lhs, self.rhs, self.result), self.precision, sum_dtype, out_spec)
+        sums = reference.product(a, b, (self.lhs, self.rhs, self.result), self.precision, sum_dtype, sharding)
         return self._finish(sums, bias)
 
     def _finish(self, sums: jax.Array, bias: Arrays) -> Arrays:
@@ -168,18 +170,21 @@ class Dot(Op):
     def may_scatter(self) -> bool:
         return not self._has_epilogue
 
+    def partial(self, shards: Shards) -> Op:
+        return self._bare(self._sum_dtype) if shards.axes(0) else self
+
     def on_shard(self, call: Call, shards: Shards, *args: jax.Array) -> Arrays:
         if not shards.axes(0):
             return call(self, *args)
-        (partial,) = call(self._bare(self._sum_dtype), *args[:2])
-        return self._finish(shards.sum(partial, 0), args[2:])
+        (sums,) = call(self.partial(shards), *args[:2])
+        return self._finish(shards.sum(sums, 0), args[2:])
 
     # Transformations.
 
     def as_dot(self) -> Any:
         return reference.dimension_numbers(self.lhs, self.rhs, self.result)
 
-    def batched(self, mapped: Sequence[bool], mesh_axes: Any) -> tuple[Op, Sequence[bool]]:
+    def batched(self, mapped: Sequence[bool], mesh_axes: Any) -> tuple["Dot", Sequence[bool]]:
         # A kernel's bias runs along the second factor's axes, so that factor gets the bias's new axis too.
         needed = [mapped[0], any(mapped[1:]), *mapped[2:]]
         new = (f"v{len({*self.lhs, *self.rhs})}",)
@@ -202,11 +207,17 @@ class Dot(Op):
         y, *slope = call(dataclasses.replace(self, out_dtypes=self.out_dtypes + slope_dtype), a, b, *bias)
         if not jnp.issubdtype(y.dtype, jnp.inexact):
             return [y], [zero_tangent(y)]
-        one_term = not slope and sum(map(is_live, tangents)) == 1
-        bare = self._bare(y.dtype if one_term else self._sum_dtype)
-        factors = [(tangents[0], b), (a, tangents[1])]
-        terms = [call(bare, *pair)[0] for pair, t in zip(factors, tangents, strict=False) if is_live(t)]
-        if self.bias is not None and is_live(tangents[2]):
+        (da, db), moves_bias = tangents[:2], self.bias is not None and is_live(tangents[2])
+        bare = self._bare(self._sum_dtype if slope or moves_bias else y.dtype)
+        terms: list[jax.Array] = []
+        if is_live(da) and is_live(db):
+            # Typed like the primal result, whatever the tangents' own shardings suggest.
+            typed = dataclasses.replace(bare, out_spec=partition.explicit_spec(jax.typeof(y)))
+            both = DotTangent(name=f"{self.name}_jvp", out_dtypes=bare.out_dtypes, dot=typed)
+            terms += call(both, da, b, a, db)
+        elif is_live(da) or is_live(db):
+            terms += call(bare, *((da, b) if is_live(da) else (a, db)))
+        if moves_bias:
             spread = reference.spread(tangents[2].astype(self._sum_dtype), self.bias, self.result)
             terms.append(partition.broadcast_like(spread, y))
         tangent = functools.reduce(jnp.add, terms)
@@ -229,12 +240,51 @@ class Dot(Op):
                 rhs=rhs,
                 result=result,
                 out_dtypes=(aval.dtype,),
-                out_spec=aval.sharding.spec if aval.sharding.mesh.explicit_axes else None,
+                out_spec=partition.explicit_spec(aval),
             )
 
         if ad.is_undefined_primal(a):
             return call(backward(self.result, self.rhs, self.lhs, a.aval), g, b)[0], None
         return None, call(backward(self.lhs, self.result, self.rhs, b.aval), a, g)[0]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DotTangent(Op):
+    """`da @ b + a @ db`. As one op, its cotangent is cast, and moved between devices, once for both products."""
+
+    dot: Dot
+
+    def labels(self) -> Labels:
+        return Labels((self.dot.lhs, self.dot.rhs) * 2, (self.dot.result,))
+
+    def wanted_specs(self) -> Sequence[PartitionSpec | None]:
+        return self.dot.wanted_specs()
+
+    def reference(self, *args: jax.Array) -> Arrays:
+        return self._sum_of(Dot.reference, args)
+
+    def with_jax_types(self, *args: jax.Array) -> Arrays:
+        return self._sum_of(Dot.with_jax_types, args)
+
+    def _sum_of(self, product: Call, args: Arrays) -> Arrays:
+        wide = self.dot._bare(self.dot._sum_dtype)
+        return [(product(wide, *args[:2])[0] + product(wide, *args[2:])[0]).astype(self.out_dtypes[0])]
+
+    def batched(self, mapped: Sequence[bool], mesh_axes: Any) -> tuple[Op, Sequence[bool]]:
+        dot, needed = self.dot.batched([any(mapped[::2]), any(mapped[1::2])], mesh_axes)
+        return dataclasses.replace(self, dot=dot), [*needed, *needed]
+
+    def transpose(self, call: Call, cotangents: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
+        cast = [g.astype(self.dot.compute) if is_live(g) else g for g in cotangents]
+        return [
+            cotangent
+            for pair in (args[:2], args[2:])
+            for cotangent in (
+                self.dot.transpose(call, cast, pair)
+                if any(map(ad.is_undefined_primal, pair))
+                else (None, None)
+            )
+        ]
 
 
 # Rematerialised, or the backward pass would keep the f32 copy of the slope.

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 
 from mp_kernels.matmul.activations import activate
 from mp_kernels.op import Axes
@@ -25,7 +26,7 @@ def product(
     labels: tuple[Axes, Axes, Axes],
     precision: Any,
     dtype: np.dtype,
-    out_spec: Any = None,
+    sharding: NamedSharding | None = None,
 ) -> jax.Array:
     """The sums, of `dtype`, with their axes in the order of the last of `labels`."""
     lhs, rhs, result = labels
@@ -38,9 +39,10 @@ def product(
         *(label for label in lhs if label not in rhs),
         *(label for label in rhs if label not in lhs),
     )
-    if out_spec is not None:
-        out_spec = out_spec.update(partitions=[out_spec.partitions[i] for i in positions(result, order)])
-    sums = jax.lax.dot_general(a, b, numbers, precision, dtype, out_sharding=out_spec)
+    if sharding is not None:
+        entries = [sharding.spec.partitions[i] for i in positions(result, order)]
+        sharding = sharding.update(spec=sharding.spec.update(partitions=entries))
+    sums = jax.lax.dot_general(a, b, numbers, precision, dtype, out_sharding=sharding)
     return sums.transpose(positions(order, result))
 
 

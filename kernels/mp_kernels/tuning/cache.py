@@ -49,7 +49,7 @@ def path() -> pathlib.Path | None:
     return pathlib.Path(home) / "mp-kernels" / "tuning.json"
 
 
-def key(chip: Chip, problem: Any) -> str:
+def key(chip: Chip, op_name: str, problem: Any) -> str:
     fields = ", ".join(
         f"{field.name}={_text(getattr(problem, field.name))}"
         for field in dataclasses.fields(problem)
@@ -57,12 +57,12 @@ def key(chip: Chip, problem: Any) -> str:
     )
     if len(fields) > _LONGEST_KEY:
         fields = "sha256=" + hashlib.sha256(fields.encode()).hexdigest()
-    return f"{chip.kind or chip.name} | jax {jax.__version__} | {type(problem).__name__} | {fields}"
+    return f"{chip.kind or chip.name} | jax {jax.__version__} | {op_name} | {fields}"
 
 
-def lookup(chip: Chip, problem: Any) -> Winner | None:
+def lookup(chip: Chip, op_name: str, problem: Any) -> Winner | None:
     table = _table()
-    return table.get(key(chip, problem)) if table else None
+    return table.get(key(chip, op_name, problem)) if table else None
 
 
 def store(winners: Mapping[str, Winner]) -> None:

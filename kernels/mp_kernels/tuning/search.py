@@ -32,7 +32,7 @@ def tune(jobs: Sequence[tuple[Op, Avals]], device: Any) -> None:
     """Finds the winner for each distinct job, and stores it as soon as it is known."""
     chip = chips.of_device(device)
     distinct = {
-        cache.key(chip, dispatch.whole_problem(op, avals)): (op, avals)
+        cache.key(chip, op.name, dispatch.whole_problem(op, avals)): (op, avals)
         for op, avals in jobs
         if op.family is not None and (op.independent_operands or all(aval.size for aval in avals))
     }

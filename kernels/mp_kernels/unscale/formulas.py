@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # Squares are summed three times over, with the values shifted down, left alone and shifted up. For every
 # norm that fits f32 one of the three sums has neither overflowed nor lost its terms to underflow, and sums
@@ -17,7 +18,8 @@ def magnitude(values: jax.Array) -> jax.Array:
 
 
 def scaled_squares(magnitudes: jax.Array) -> list[jax.Array]:
-    shifted = [magnitudes * shift for shift in SHIFTS]
+    # Without the `abs`, XLA may turn (x c)(x c) into (x x)(c c), which is the overflow that c is to avoid.
+    shifted = [magnitudes if shift == 1 else jnp.abs(magnitudes * shift) for shift in SHIFTS]
     return [value * value for value in shifted]
 
 
@@ -25,3 +27,9 @@ def norm_from_sums(sums: jax.Array) -> jax.Array:
     """The L2 norm, from the three sums of `scaled_squares`."""
     down, plain, up = (jnp.sqrt(sums[i]) / shift for i, shift in enumerate(SHIFTS))
     return jnp.where(sums[1] < _SMALLEST_TRUSTED_SUM, up, jnp.where(sums[1] < jnp.inf, plain, down))
+
+
+def rounds_to_infinity(dtype: np.dtype) -> float:
+    """The dtype's largest number, plus half of the gap below it."""
+    info = jnp.finfo(dtype)
+    return float(info.max) + 2.0 ** (int(np.log2(float(info.max))) - info.nmant - 1)

@@ -13,7 +13,7 @@ def unscale(leaf: jax.Array, inv_scale: jax.Array, dtype: np.dtype) -> tuple[jax
     values = _unscaled(leaf, inv_scale)
     if jnp.finfo(dtype).max < jnp.finfo(values.dtype).max:
         # Judged before the cast, because XLA is allowed to drop a cast down that is followed by one up.
-        finite = jnp.abs(values) < _rounds_to_infinity(dtype)
+        finite = jnp.abs(values) < formulas.rounds_to_infinity(dtype)
     else:
         finite = jnp.isfinite(values)
     return values.astype(dtype), finite.all(_own_axes(leaf, inv_scale))
@@ -40,9 +40,3 @@ def _unscaled(leaf: jax.Array, inv_scale: jax.Array) -> jax.Array:
 
 def _own_axes(leaf: jax.Array, inv_scale: jax.Array) -> tuple[int, ...]:
     return tuple(range(inv_scale.ndim, leaf.ndim))
-
-
-def _rounds_to_infinity(dtype: np.dtype) -> float:
-    """The dtype's largest number, plus half of the gap below it."""
-    info = jnp.finfo(dtype)
-    return float(info.max) + 2.0 ** (int(np.log2(float(info.max))) - info.nmant - 1)
