@@ -1,0 +1,1 @@
+"""`python -m bench ops`: times the ops on this machine's device."""
