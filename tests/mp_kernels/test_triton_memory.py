@@ -19,7 +19,7 @@ from tests.support.accuracy import f64
 SMALL_MATMUL = MatmulTiles(16, 32, 16, 4, 2, 2)
 SEVERAL_ROWS = NormTiles(4, 64, 1, 3)
 LOOPED = NormTiles(2, 16, 1, 2)
-SMALL_TREE = TreeTiles(32, 1, 4)
+SMALL_TREE = TreeTiles(32, 1, 4, 8)
 LEAVES = [(7, 33), (), (64,), (1,), (3, 5, 2), (513,)]
 MIXED = (F16, BF16, F32)
 FUSED_BACKWARD = {"groups": 2, "eps": 0.0, "scale_offset": 1.0, "dsum_dtype": F32, "dx_dtypes": (F16, F32)}
@@ -144,16 +144,18 @@ def test_sums_of_squares_beyond_the_range_of_f32(size):
 
 def test_search_finds_each_of_many_leaves():
     problem = cases.unscale([(20 + 3 * i,) for i in range(27)])
-    results, launches = simulate(problem, TreeTiles(32, 1, 128))
+    results, launches = simulate(problem, TreeTiles(32, 1, 128, 30))
     assert len(launches) == 1
     cases.assert_right(problem, cases.operands(problem), results)
 
 
 def test_one_leaf_with_more_partials_than_a_step_takes():
-    problem = cases.stats([(32 * 2049,), (3,)])
+    problem = cases.stats([(32 * 513,), (3,)])
     arrays = cases.operands(problem)
     cases.assert_right(
-        problem, arrays, jax.jit(triton_cases.kernel(problem, SMALL_TREE, interpret=True))(*arrays)
+        problem,
+        arrays,
+        jax.jit(triton_cases.kernel(problem, TreeTiles(32, 1, 4, 2048), interpret=True))(*arrays),
     )
 
 

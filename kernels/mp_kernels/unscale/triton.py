@@ -19,7 +19,7 @@ from jax.experimental import pallas as pl
 
 from mp_kernels.backend import F32, ceil_div, next_power_of_two, result
 from mp_kernels.chips import Chip
-from mp_kernels.triton_common import launch, load_f32, loop, store
+from mp_kernels.triton_common import Carry, launch, load_f32, loop, store
 from mp_kernels.unscale.formulas import SHIFTS, magnitude, scaled_squares
 from mp_kernels.unscale.problem import StatsProblem, TreeProblem, UnscaleProblem
 from mp_kernels.unscale.tiles_triton import TritonTiles, triton_candidates
@@ -27,23 +27,24 @@ from mp_kernels.unscale.tiles_triton import TritonTiles, triton_candidates
 candidates = triton_candidates
 
 _WHOLE = pl.BlockSpec()
-_PARTIALS_A_STEP = 2048
+_PARTIALS_A_STEP = 512
 _TESTS_A_RUN = 12
 
 
 @dataclasses.dataclass(frozen=True)
 class _Plan:
-    """One launch. Its grid is (programs, groups), and a program takes one block of one leaf."""
+    """One launch. Its grid is (programs, groups), and a program walks `steps` blocks of one leaf."""
 
     sizes: tuple[int, ...]
     groups: int
     block: int
+    steps: int
     warps: int
 
     @functools.cached_property
     def starts(self) -> tuple[int, ...]:
         """Each leaf's first program, and then the number of programs."""
-        return (0, *itertools.accumulate(ceil_div(size, self.block) for size in self.sizes))
+        return (0, *itertools.accumulate(ceil_div(size, self.steps * self.block) for size in self.sizes))
 
 
 def refusal(problem: TreeProblem, chip: Chip) -> str | None:
@@ -84,37 +85,57 @@ def _plans(problem: TreeProblem, tiles: TritonTiles) -> Iterator[tuple[list[int]
     for first in range(0, len(order), tiles.leaves):
         members = order[first : first + tiles.leaves]
         block = min(tiles.block, max(next_power_of_two(sizes[members[-1]]), 32))
+        blocks = [ceil_div(sizes[i], block) for i in members]
+        steps = min(ceil_div(groups * sum(blocks), tiles.programs), max(blocks))
         warps = max(tiles.warps * block // tiles.block, 1)
-        yield members, _Plan(tuple(sizes[i] for i in members), groups, block, warps)
+        yield members, _Plan(tuple(sizes[i] for i in members), groups, block, steps, warps)
 
 
-def _own_block(plan: _Plan, visit: Callable[[int, jax.Array, jax.Array], jax.Array]) -> jax.Array:
-    """`visit(leaf, offsets, mask)` for this program's block. Only `visit` is compiled once a leaf.
+def _walk(
+    plan: _Plan,
+    visit: Callable[[int, jax.Array, jax.Array], jax.Array],
+    combine: Callable[[Carry, jax.Array], Carry],
+    carry: Carry,
+) -> Carry:
+    """Folds `visit(leaf, offsets, mask)` over this program's blocks.
 
     The search is two flat runs of tests, over ranges of leaves and then within one. Compiled for H100, a
     binary tree over 100 leaves takes 146 registers, as LLVM merges its halves and holds every address at
-    once; and a loop around the search spills.
+    once; and a loop around the search spills what the compiler hoists out of it.
     """
     program, group = pl.program_id(0), pl.program_id(1)
     lanes = lax.iota(np.int32, plan.block)
 
-    def visit_leaf(leaf: int) -> jax.Array:
-        offsets = (program - plan.starts[leaf]) * plan.block + lanes
+    def visit_block(leaf: int, index: jax.Array) -> jax.Array:
+        offsets = index * plan.block + lanes
         mask = offsets < plan.sizes[leaf]
         values = visit(leaf, offsets + group * plan.sizes[leaf] if plan.groups > 1 else offsets, mask)
         return lax.select(mask, values, lax.full_like(values, 0))  # 0 × an infinite factor is NaN
 
-    def search(leaves: range, found: jax.Array) -> jax.Array:
+    def walk_leaf(leaf: int, carry: Carry) -> Carry:
+        first = (program - plan.starts[leaf]) * plan.steps
+        blocks = ceil_div(plan.sizes[leaf], plan.block)
+        steps = blocks if blocks <= plan.steps else lax.min(blocks - first, np.int32(plan.steps))
+        return loop(steps, lambda step, carry: combine(carry, visit_block(leaf, first + step)), carry)
+
+    def search(at_leaf: Callable[[int, Any], Any], leaves: range, found: Any) -> Any:
         if len(leaves) == 1:
-            return visit_leaf(leaves.start)
+            return at_leaf(leaves.start, found)
         stride = ceil_div(len(leaves), _TESTS_A_RUN)
         for first in range(0, len(leaves), stride):
             part = leaves[first : first + stride]
             is_here = (program >= plan.starts[part.start]) & (program < plan.starts[part.stop])
-            found = lax.cond(is_here, functools.partial(search, part), lambda found: found, found)
+            found = lax.cond(is_here, functools.partial(search, at_leaf, part), lambda found: found, found)
         return found
 
-    return search(range(len(plan.sizes)), jnp.zeros(plan.block, F32))
+    leaves = range(len(plan.sizes))
+    if plan.steps > 1:
+        return search(walk_leaf, leaves, carry)
+    # With one block a program, `combine` need not be compiled once a leaf.
+    zeros = jnp.zeros(plan.block, F32)
+    return combine(
+        carry, search(lambda leaf, _: visit_block(leaf, program - plan.starts[leaf]), leaves, zeros)
+    )
 
 
 def _operands(inv_scale: jax.Array, leaves: Sequence[jax.Array]) -> dict[str, tuple[jax.Array, pl.BlockSpec]]:
@@ -139,7 +160,10 @@ def _unscale(
             values = load_f32(refs[f"leaf{leaf}"].at[offsets], mask) * factor
             return store(refs[f"out{leaf}"].at[offsets], values, mask).astype(F32)
 
-        peak = jnp.max(magnitude(_own_block(plan, visit)))
+        def combine(peaks: jax.Array, stored: jax.Array) -> jax.Array:
+            return jnp.maximum(peaks, magnitude(stored))
+
+        peak = jnp.max(_walk(plan, visit, combine, jnp.zeros(plan.block, F32)))
         refs["flags"][pl.program_id(1), pl.program_id(0)] = (peak == jnp.inf).astype(np.int32)
 
     results = {f"out{i}": (result(leaves[i].shape, dtype), _WHOLE) for i, dtype in enumerate(out_dtypes)}
@@ -166,8 +190,12 @@ def _stats(plan: _Plan, interpret: Any, inv_scale: jax.Array, leaves: Sequence[j
         def visit(leaf: int, offsets: jax.Array, mask: jax.Array) -> jax.Array:
             return load_f32(refs[f"leaf{leaf}"].at[offsets], mask) * factor
 
-        sizes = magnitude(_own_block(plan, visit))
-        for i, value in enumerate([jnp.max(sizes), *map(jnp.sum, scaled_squares(sizes))]):
+        def combine(carry: list[jax.Array], values: jax.Array) -> list[jax.Array]:
+            sizes = magnitude(values)
+            return [jnp.maximum(carry[0], sizes), *map(lax.add, carry[1:], scaled_squares(sizes))]
+
+        peaks, *sums = _walk(plan, visit, combine, [jnp.zeros(plan.block, F32)] * (1 + len(SHIFTS)))
+        for i, value in enumerate([jnp.max(peaks), *map(jnp.sum, sums)]):
             refs["partials"][pl.program_id(1), pl.program_id(0), jnp.int32(i)] = value
 
     partials = launch(
