@@ -250,7 +250,7 @@ class Dot(Op):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DotTangent(Op):
-    """`da @ b + a @ db`. As one op, its cotangent is cast, and moved between devices, once for both products."""
+    """`da @ b + a @ db`. As one op, its cotangent is cast, and gathered, once for both products."""
 
     dot: Dot
 
