@@ -108,10 +108,10 @@ def test_every_array_of_multiples_of_128_is_taken():
 @pytest.mark.parametrize(
     ("problem", "reason"),
     [
-        (cases.matmul(33, 128, 128), "the left operand is 33 × 128"),
-        (cases.matmul(8, 128, 128, transpose_a=True), "the left operand is 128 × 8"),
-        (cases.matmul(128, 72, 128, transpose_b=True), "the result is 128 × 72"),
-        (cases.matmul(1, 128, 64), "multiples of 128 (m=1, n=128, k=64)"),
+        (cases.matmul(33, 128, 128), "the left operand is stored as 33 × 128"),
+        (cases.matmul(8, 128, 128, transpose_a=True), "the left operand is stored as 128 × 8"),
+        (cases.matmul(128, 72, 128, transpose_b=True), "the result is stored as 128 × 72"),
+        (cases.matmul(128, 1, 64), "the right operand is stored as 64 × 1"),
         (cases.norm(128, 2520), "128 rows of 2520"),
         (cases.norm_backward(3, 576), "3 rows of 576"),
     ],

@@ -33,10 +33,10 @@ from mp_kernels.matmul.tiles_mosaic_gpu import (
     STORE_SLOTS,
     WGMMA_ROWS,
     MosaicGpuTiles,
-    has_vector,
     mosaic_gpu_candidates,
     mosaic_gpu_refusal,
     store_columns,
+    takes_vector_kernel,
     tile_count,
 )
 from mp_kernels.mosaic_gpu_common import divide, program_grid, start, turns
@@ -55,7 +55,7 @@ def candidates(problem: MatmulProblem, chip: Chip) -> Sequence[Any]:
 
 
 def run(problem: MatmulProblem, tiles: Any, *arrays: jax.Array, interpret: Any) -> Sequence[jax.Array]:
-    if has_vector(problem):
+    if takes_vector_kernel(problem):
         return start("matmul_mosaic_gpu_vector", mosaic_gpu_vector.launch, problem, tiles, arrays, interpret)
     return start("matmul_mosaic_gpu", _launch, problem, tiles, arrays, interpret)
 
@@ -210,20 +210,26 @@ def _store(
     batch, row, column = tile
     consumer, width = lax.axis_index("warpgroup"), store_columns(problem)
     rows = pl.ds(row + consumer * WGMMA_ROWS, WGMMA_ROWS)
-    for strip in range(sums.shape[1] // width):
-        z, first = sums[:, strip * width : (strip + 1) * width], column + strip * width
+
+    def store_strip(strip: int) -> None:
+        z, columns = sums[:, strip * width : (strip + 1) * width], pl.ds(column + strip * width, width)
         if bias is not None:
-            # A strip is wholly inside the result or wholly beyond it. This plain load must stay inside, and
-            # what it fetches for a strip beyond the edge doesn't matter: TMA drops that store.
-            inside = bias.at[batch, 0, pl.ds(jnp.minimum(first, problem.n - width), width)]
-            row_of_bias = plgpu.load(inside, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+            layout = plgpu.Layout.WGMMA.reduce(0)
+            row_of_bias = plgpu.load(bias.at[batch, 0, columns], layout=layout, optimized=False)
             z += lax.broadcast_in_dim(row_of_bias.astype(F32), z.shape, (1,))
-        # A tile has an even number of strips, so the slots keep alternating from one tile to the next. Each
-        # copy is a group of its own: all but the last strip's must have read their slot before we refill it.
+        # Each copy is a group of its own. Only the previous strip's, which use the other slot, may still be
+        # reading; and none of the previous tile's, which can have ended on either slot.
         slots = [buffer.at[consumer, strip % STORE_SLOTS] for buffer in staging]
-        plgpu.wait_smem_to_gmem((STORE_SLOTS - 1) * len(slots), wait_read_only=True)
+        plgpu.wait_smem_to_gmem((STORE_SLOTS - 1) * len(slots) if strip else 0, wait_read_only=True)
         for slot, value in zip(slots, activate(problem.activation, z), strict=False):
             slot[...] = value.astype(slot.dtype)
         plgpu.commit_smem()  # makes every lane's writes visible to TMA
         for slot, target in zip(slots, results, strict=True):
-            plgpu.copy_smem_to_gmem(slot, target.at[batch, rows, pl.ds(first, width)])
+            plgpu.copy_smem_to_gmem(slot, target.at[batch, rows, columns])  # drops rows beyond the edge
+
+    # A strip lies wholly inside the result or wholly beyond it, and then must not be left for TMA to drop:
+    # if the result is one strip wide, Mosaic GPU ignores the column, and it would overwrite the real one.
+    always_inside = problem.n % sums.shape[1] or sums.shape[1]
+    for strip in range(sums.shape[1] // width):
+        inside = strip * width < always_inside or column + strip * width < problem.n
+        pl.when(inside)(functools.partial(store_strip, strip))

@@ -1,4 +1,4 @@
-"""Hopper products in which m, n or k is 1. TMA cannot tile a vector, and they have no use for wgmma.
+"""Hopper products in which m, n or k is 1. They have no use for wgmma, and TMA cannot tile a column.
 
 A program is one warpgroup that loads straight into registers and writes a part of the result that no other
 program touches, so there is nothing to synchronise.

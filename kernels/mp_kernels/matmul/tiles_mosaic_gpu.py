@@ -29,25 +29,27 @@ class MosaicGpuVectorTiles:
     block_elements: int  # at most
 
 
-def has_vector(problem: MatmulProblem) -> bool:
-    return 1 in (problem.m, problem.n, problem.k)
+def takes_vector_kernel(problem: MatmulProblem) -> bool:
+    sizes = (problem.m, problem.n, problem.k)
+    return 1 in sizes and all(size == 1 or size % 128 == 0 for size in sizes)
 
 
 def mosaic_gpu_refusal(problem: MatmulProblem) -> str | None:
-    m, n, k = problem.m, problem.n, problem.k
-    if has_vector(problem):
-        if any(size != 1 and size % 128 for size in (m, n, k)):
-            return f"needs the other sizes of a vector product to be multiples of 128 (m={m}, n={n}, k={k})"
+    if takes_vector_kernel(problem):
         return None
+    m, n, k = problem.m, problem.n, problem.k
     stored = {
         "the left operand": (k, m) if problem.transpose_a else (m, k),
         "the right operand": (n, k) if problem.transpose_b else (k, n),
         "the result": (m, n),
     }
-    # TMA sees a matrix as whole 8 × 64 tiles, and fills or drops the tiles that a block has beyond its edge.
+    # TMA sees a matrix as whole 8 × 64 tiles, or one short row of them, and fills the rest with zeros.
     for name, (rows, columns) in stored.items():
-        if rows % 8 or columns % 64:
-            return f"needs matrices of 8i rows and 64j columns ({name} is {rows} × {columns})"
+        if (rows > 8 and rows % 8) or columns % 64:
+            return (
+                "needs matrices whose columns are a multiple of 64 and whose rows are under 8 or a multiple "
+                f"of 8, or vectors of a multiple of 128 ({name} is stored as {rows} × {columns})"
+            )
     return None
 
 
@@ -72,7 +74,7 @@ def _tiles(problem: MatmulProblem, chip: Chip, block_n: int, band: int) -> Mosai
 
 
 def mosaic_gpu_candidates(problem: MatmulProblem, chip: Chip) -> list[MosaicGpuTiles | MosaicGpuVectorTiles]:
-    if has_vector(problem):
+    if takes_vector_kernel(problem):
         return [MosaicGpuVectorTiles(4096), MosaicGpuVectorTiles(8192)]
 
     # 128 × 256 is the largest tile whose sums fit the registers, and loads three quarters of the bytes a
