@@ -4,14 +4,17 @@ Where libtpu is installed, `toolchain_env.keep_libtpu_offline()` must have run b
 """
 
 import atexit
+import concurrent.futures
 import contextlib
 import functools
 import importlib.util
 import os
 import pathlib
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 from bench.compile import hlo, machine_code, traffic
@@ -66,11 +69,34 @@ def prepare(target: str) -> None:
         _llo_dump()
 
 
+def _until_hlo_is_final(target: str, lowered: Any) -> Report:
+    folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with _dumping(target, "none") as (llo, _), folder as dump:
+        pool = concurrent.futures.ThreadPoolExecutor(1)
+        compiling = pool.submit(lowered.compile, compiler_options={"xla_dump_to": dump})
+        pool.shutdown(wait=False)
+        # The final HLO is the first file there, so it is complete once there is a second.
+        while not compiling.done() and len(list(llo.iterdir())) < 2:
+            concurrent.futures.wait([compiling], timeout=0.1)
+        if compiling.done():
+            compiling.result()
+        text = next(llo.glob("*-TLP-hlo.txt")).read_text()
+        buffers = next(pathlib.Path(dump).glob("*-buffer-assignment.txt")).read_text()
+    # Memories other than HBM have a color.
+    sizes = re.findall(
+        r"^allocation \d+: size (\d+), (?:page \d+, )?preallocated-temp", buffers, re.MULTILINE
+    )
+    return Report(target, traffic.launches(hlo.parse(text)), (), sum(map(int, sizes)), None, text)
+
+
 def compile_case(target: str, case: Case) -> Report:
     prepare(target)
     with case.scope():
         lowered = lower_on(case.mesh or target_mesh(target), case.fn, case.args, case.donate)
-    read_kernels = machine_code.tpu_kernels if CHIPS[target].platform == "tpu" else machine_code.gpu_kernels
+    is_tpu = CHIPS[target].platform == "tpu"
+    if case.hlo_only and is_tpu:
+        return _until_hlo_is_final(target, lowered)
+    read_kernels = machine_code.tpu_kernels if is_tpu else machine_code.gpu_kernels
     with _dumping(target, case.inspect) as (dump, options):
         compiled = lowered.compile(compiler_options=options)
         text = compiled.as_text()

@@ -17,6 +17,9 @@ class Case:
     donate: Sequence[int] = ()
     mesh: Any = None  # from `targets.target_mesh`; None is one device
     inspect: Literal["none", "pallas", "all"] = "pallas"  # whose machine code `Report.kernels` describes
+    # Stop a TPU's compiler once the HLO is final. For a whole model that takes a tenth of the time, but it
+    # doesn't show that the kernels compile, and the compiler runs on until its process ends.
+    hlo_only: bool = False
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext  # around tracing
 
 
@@ -79,7 +82,9 @@ class Report:
     steps: tuple[Launch, ...] = dataclasses.field(repr=False)
     kernels: tuple[Kernel, ...]
     temporary_bytes: int
-    aliased_bytes: int  # of the results that took over a donated argument's buffer
+    aliased_bytes: (
+        int | None
+    )  # of the results that took over a donated buffer; None if the compiler was stopped
     hlo: str = dataclasses.field(repr=False)
 
     @property

@@ -49,6 +49,8 @@ class Worker:
             self.close()  # or the next case would be given this one's answer
             raise
         if isinstance(answer, Report):
+            if answer.aliased_bytes is None:
+                self.close()  # its compiler is still generating code that nobody wants
             return answer
         raise CompileError(answer)
 

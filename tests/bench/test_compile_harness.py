@@ -81,6 +81,18 @@ def test_a_loop_counts_once_a_trip_and_updates_in_place(target):
     assert body.exact and body.bytes // MIB == 8
 
 
+def with_a_temporary(hlo_only):
+    tall = shaped((1 << 19, 128), "float32")  # too large for VMEM
+    return Case(lambda x: jax.lax.optimization_barrier(jnp.sin(x)).sum(0), (tall,), hlo_only=hlo_only)
+
+
+@on("v5e")
+def test_stopping_at_the_hlo_changes_no_count(target):
+    whole, early = (compiled(target, with_a_temporary, hlo_only) for hlo_only in (False, True))
+    assert (early.launches, early.bytes_moved) == (whole.launches, whole.bytes_moved)
+    assert early.temporary_bytes // MIB == whole.temporary_bytes // MIB == 256
+
+
 @on_both
 def test_a_crash_loses_one_case(target):
     with pytest.raises(CompileError, match="stopped"):

@@ -16,7 +16,7 @@ from mp_kernels.backend import F32, ceil_div, result
 from mp_kernels.chips import Chip
 from mp_kernels.mosaic_tpu_common import call, fold_lanes, fold_sublanes, loop, masked
 from mp_kernels.mosaic_tpu_geometry import LANES
-from mp_kernels.unscale.formulas import SHIFTS, magnitude, scaled_squares
+from mp_kernels.unscale.formulas import SHIFTS, magnitude, rounds_to_infinity, scaled_squares
 from mp_kernels.unscale.problem import StatsProblem, TreeProblem, UnscaleProblem
 from mp_kernels.unscale.tiles_mosaic_tpu import LeafPlan, MosaicTpuTiles, mosaic_tpu_candidates, plan_leaf
 
@@ -135,12 +135,6 @@ def _run_leaf(
     return [totals, *(each.reshape(stored.shape).transpose(np.argsort(order)) for each in unscaled)]
 
 
-def _overflow_threshold(dtype: np.dtype) -> np.float32:
-    """The least f32 that rounds to inf in `dtype`: half a step above its largest value."""
-    info = jnp.finfo(dtype)
-    return np.float32(np.inf if dtype == F32 else float(info.max) + 2.0 ** (info.maxexp - 2 - info.nmant))
-
-
 def _merge(totals: Sequence[jax.Array]) -> jax.Array:
     """The totals of up to `LANES` leaves, each in its own lane, as `[groups, lanes, slots]`."""
     by_cores = collections.defaultdict(list)
@@ -175,7 +169,7 @@ def run(
         unscaled.append(values)
         largest[out_dtype].append(totals)
     overflows = [
-        functools.reduce(jnp.maximum, totals) >= _overflow_threshold(dtype)
+        functools.reduce(jnp.maximum, totals) >= (math.inf if dtype == F32 else rounds_to_infinity(dtype))
         for dtype, totals in largest.items()
     ]
     flag = jnp.any(functools.reduce(jnp.logical_or, overflows), axis=(1, 2, 3)).astype(jnp.int32)
