@@ -28,8 +28,8 @@ _CARRY = Carry(1, ("hidden",), None)
 def with_policy(model: M, policy: Any = None, rules: Mapping[Any, Any] | None = None) -> M:
     """A copy of `model` that runs under `policy`, and whose modules named in `rules` run under theirs.
 
-    `rules` maps classes, and paths such as `"blocks/*/down"`, to policies. With no `policy`, each call takes the
-    ambient one. The copy has the same leaves at the same paths, so checkpoints load both ways.
+    `rules` maps classes, and paths such as `"blocks/*/down"`, to policies. With no `policy`, each call
+    takes the ambient one. The copy has the same leaves at the same paths, so checkpoints load both ways.
     """
     if not isinstance(model, eqx.Module):
         raise TypeError(f"with_policy: model must be an equinox.Module, got {type(model).__name__}.")
@@ -43,7 +43,7 @@ def with_policy(model: M, policy: Any = None, rules: Mapping[Any, Any] | None = 
             if isinstance(child, eqx.nn.StateIndex | eqx.nn.State):
                 return child
             if not isinstance(child, eqx.Module):
-                return child if dtype is None else calls.cast(child, dtype)
+                return child if dtype is None else subclasses.stored(child, dtype)
             child_path = path + subclasses.path_of(keys)
             return rebuild(
                 child, child_path, subclasses.settle(matcher, child_path, child, path, setting, keep_earlier)
@@ -86,7 +86,7 @@ def _call(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, An
     elif function is eqx.nn.RMSNorm.__call__:
         role, method = Role.FUSED_NORM, functools.partial(_rms_norm, module, policy)
     else:
-        role = Role.NORM if calls.is_norm(cls) else Role.PLAIN
+        role = Role.NORM if calls.is_norm(module) else Role.PLAIN
         role = Role.STORED if function is eqx.nn.Embedding.__call__ else role
         view = jax.tree.map(
             lambda node: calls.cast_parameters(node, policy, role, _OPAQUE),
@@ -96,7 +96,7 @@ def _call(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, An
         method = getattr(subclasses.instance(cls, vars(view)), name)
     is_cell = name == "__call__" and isinstance(module, eqx.nn.GRUCell | eqx.nn.LSTMCell)
     result = calls.call(method, args, kwargs, policy, role, _CARRY if is_cell else None, _OPAQUE)
-    # A method that returns an edited copy of its module must start from the stored weights, not the cast ones.
+    # A method that returns an edited copy of its module must start from the stored weights.
     if any(type(node) is cls for node in jax.tree.leaves(result, is_leaf=lambda x: isinstance(x, _OPAQUE))):
         return function(module, *args, **kwargs)
     return result

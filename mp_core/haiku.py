@@ -27,15 +27,15 @@ _CARRY = Carry(1, ("prev_state", "state"), 1)
 def with_policy(
     forward: Callable[..., Any], policy: Any = None, rules: Mapping[Any, Any] | None = None
 ) -> Callable[..., Any]:
-    """`forward` under `policy`, with the modules named in `rules` under theirs. Apply it before `hk.transform`.
+    """`forward` under `policy`, and the modules named in `rules` under theirs. Goes before `hk.transform`.
 
     `rules` maps classes, and module names such as `"block_*/down"`, to policies. With no `policy`, each call
     takes the ambient one. Parameter names stay the same, so checkpoints load both ways.
     """
     if not callable(forward):
         raise TypeError(
-            f"with_policy: forward must be a function, got {type(forward).__name__}. Apply with_policy first, as in "
-            "hk.transform(with_policy(forward, 'c=bf16'))."
+            f"with_policy: forward must be a function, got {type(forward).__name__}. Apply with_policy "
+            "first, as in hk.transform(with_policy(forward, 'c=bf16'))."
         )
     plan = Plan(None if policy is None else as_policy(policy), parse_rules(rules, hk.Module))
 
@@ -57,7 +57,7 @@ def with_policy(
 
 
 def _spellings(path: Path) -> list[Path]:
-    """Haiku puts "~" before a module made in `__init__`, and "~f" before one made in `f`. Rules may leave them out."""
+    """Rules may leave out the "~" that Haiku puts before a module made in `__init__`, and "~method"."""
     if path and path[-1].startswith("~"):
         return []
     return [path, tuple(segment for segment in path if not segment.startswith("~"))]
@@ -148,7 +148,7 @@ class _Run(Session):
 def _role(module: Any) -> Role:
     if isinstance(module, hk.ExponentialMovingAverage | hk.EMAParamsTree):
         return Role.STATISTIC
-    if calls.is_norm(type(module)):
+    if calls.is_norm(module):
         return Role.NORM
     return Role.STORED if type(module) is hk.Embed else Role.PLAIN
 
@@ -182,7 +182,7 @@ def _rms_norm(layer: Any, policy: Policy, inputs: Any) -> jax.Array:
 
 def _attention(attend: Callable[..., Any], query: Any, key: Any, value: Any, mask: Any = None) -> Any:
     if mask is not None and query.dtype == jnp.float16:
-        # Haiku masks with -1e30, which is -inf in f16, so a padding row with nothing to attend to would be NaN.
+        # Haiku masks with -1e30, which is -inf in f16, so a row with nothing to attend to would be NaN.
         # In f32 such a row attends to everything.
         mask = jnp.asarray(mask, bool)
         mask |= ~mask.any(axis=-1, keepdims=True)

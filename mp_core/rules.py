@@ -19,8 +19,8 @@ def policy_or_ambient(policy: Policy | None, caller: str) -> Policy:
     policy = current_policy() if policy is None else policy
     if policy is None:
         raise ValueError(
-            f"{caller}: policy is None and there is no ambient policy. Pass one, such as 'c=bf16', or make the "
-            "call inside mp.use_policy(...) or after mp.set_global_policy(...)."
+            f"{caller}: policy is None and there is no ambient policy. Pass one, such as 'c=bf16', or "
+            "make the call inside mp.use_policy(...) or after mp.set_global_policy(...)."
         )
     return policy
 
@@ -69,18 +69,18 @@ def _rank(key: Any, base: type, instances: bool) -> Rank:
         return Rank.CLASS
     if not isinstance(key, base):
         raise TypeError(
-            f"with_policy: a rule's key must be a module class or a path such as 'blocks/*/down', got {key!r}."
+            f"with_policy: a rule's key must be a module class or a path such as 'blocks/*', got {key!r}."
         )
     if not instances:
         raise TypeError(
-            f"with_policy: a rule's key is an instance of {type(key).__name__}, but only Flax NNX takes instance "
-            "rules. Name the layer by its path, such as 'blocks/0/down'."
+            f"with_policy: a rule's key is an instance of {type(key).__name__}, but only Flax NNX takes "
+            "instance rules. Name the layer by its path, such as 'blocks/0/down'."
         )
     return Rank.INSTANCE
 
 
 class Matcher:
-    """Answers for one model's modules, and remembers enough to complain about the rules that were never used."""
+    """Answers for one model's modules, and remembers enough to complain about unused rules."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
@@ -89,7 +89,7 @@ class Matcher:
         self._classes: set[type] = set()
 
     def match(self, paths: Sequence[Path], module: Any = None) -> Setting | None:
-        """The winning rule for a module that goes by any of `paths`; `module` is None for a plain container."""
+        """The winning rule for a module that goes by any of `paths`; `module` is None for a container."""
         self._paths.update("/".join(path) for path in paths)
         if module is not None:
             self._classes.add(type(module))
@@ -122,8 +122,8 @@ class Matcher:
         if rule.rank is Rank.PATH:
             near = _nearest(rule.key, self._paths - {""})
             return (
-                f"the rule {rule.key!r} matches no module. Nearest paths: {near}. A path is matched whole, from "
-                "the root; '*' stands for one segment and '**' for any number."
+                f"the rule {rule.key!r} matches no module. Nearest paths: {near}. A path is matched whole, "
+                "from the root; '*' stands for one segment and '**' for any number."
             )
         cls = rule.key if rule.rank is Rank.CLASS else type(rule.key)
         names = {_full_name(seen): seen.__name__ for seen in self._classes}
@@ -131,8 +131,8 @@ class Matcher:
         if rule.rank is Rank.CLASS:
             return f"the rule for class {_full_name(cls)} matches no module. Nearest classes: {near}."
         return (
-            f"the rule for an instance of {cls.__name__} matches no module: that object is not part of this model. "
-            f"Take it from the model that you pass in, or use a path. Nearest classes: {near}."
+            f"the rule for an instance of {cls.__name__} matches no module: that object is not part of "
+            f"this model. Take it from the model that you pass in, or use a path. Nearest classes: {near}."
         )
 
 
@@ -149,7 +149,7 @@ def _segment_matches(pattern: str, segment: str) -> bool:
 
 
 def _is_reloaded(cls: type, other: type) -> bool:
-    """Whether both stand for one importable name. Classes from a factory share a name that can't be imported."""
+    """Whether both stand for one importable name. The name of a factory's classes can't be imported."""
     if _full_name(cls) != _full_name(other):
         return False
     parts = cls.__qualname__.split(".")

@@ -1,6 +1,6 @@
 """Trains a small ResNet-style Haiku model in f16.
 
-BatchNorm runs in f32, the train state holds a loss scale, and steps whose gradients are not finite are skipped.
+BatchNorm runs in f32, the train state holds a loss scale, and steps with non-finite gradients are skipped.
 Needs the `haiku` and `optax` extras.
 """
 

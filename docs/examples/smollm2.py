@@ -3,8 +3,8 @@
     python docs/examples/smollm2.py [MODEL] [--backend triton]
 
 MODEL is a name on the Hugging Face Hub, or a folder with config.json, tokenizer.json and model.safetensors.
-Needs the `examples` extra. The model is a sharp test of f16: its residual stream reaches 25,000, so a norm that
-squares in f16 gives a finite and wrong loss.
+Needs the `examples` extra. The model is a sharp test of f16: its residual stream is far too large to
+square in f16, and a norm that tries gives a finite and wrong loss.
 """
 
 import argparse
@@ -104,7 +104,7 @@ def main():
         runs = {f"{policy}, autocast": mp.autocast(plain, policy)}
         # TPU kernels have no f16.
         if (args.backend, policy) != ("mosaic_tpu", "c=f16"):
-            # Naming the backend insists on its kernels. With f32 results, what lies between the ops stays f32.
+            # Naming the backend insists on its kernels. With f32 results, the code between them is f32.
             options = {"policy": f"{policy},o=f32", "backend": args.backend, "interpret": True}
             fused = {op.__name__: functools.partial(op, **options) for op in (mp.matmul, mp.rms_norm)}
             runs[f"{policy}, {args.backend} kernels"] = functools.partial(plain, **fused)

@@ -31,7 +31,7 @@ def recast(
 ) -> Any:
     """`body` under autocast, as a jaxpr.
 
-    Its inputs have the dtypes of `operands`, or else their traced ones. `pinned` outputs keep their traced dtype.
+    Its inputs have the dtypes of `operands`, if given. `pinned` outputs keep their traced dtype.
     """
     jaxpr = open_jaxpr(body)
     avals = [var.aval for var in jaxpr.invars]

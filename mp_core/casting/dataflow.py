@@ -164,7 +164,7 @@ def _nested_uses(eqn: JaxprEqn, result_uses: Sequence[Use]) -> list[Use]:
     found = [Use.NONE] * len(eqn.invars)
     for body in map(open_jaxpr, bodies):
         uses = _find_uses(body, body_uses(eqn, result_uses))
-        # A body takes the equation's last operands: a branch lacks the index, a loop its condition's constants.
+        # A body takes the last operands: a branch lacks the index, a loop its condition's constants.
         for position, var in enumerate(body.invars, len(found) - len(body.invars)):
             found[position] |= uses[var]
     return found
@@ -185,7 +185,7 @@ def body_uses(eqn: JaxprEqn, result_uses: Sequence[Use]) -> tuple[Use, ...]:
 
 
 def same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> list[bool]:
-    """Which of a scan's operands or results are not scanned over. Its parameters say so differently in each JAX."""
+    """Which of a scan's operands or results are not scanned over. Each JAX says so in other parameters."""
     return [
         getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in zip(outer, inner, strict=True)
     ]

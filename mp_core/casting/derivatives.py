@@ -113,7 +113,7 @@ def _inexact_results(eqn: JaxprEqn) -> list[int]:
 
 
 def _function_of(eqn: JaxprEqn, args: Sequence[Any], moving: Sequence[int]) -> Callable[..., Any]:
-    """The equation as a function of its `moving` operands: its differentiable results, and then all of them."""
+    """The equation as a function of its `moving` operands: its inexact results, and then all of them."""
 
     def function(*chosen: Any) -> tuple[list[Any], list[Any]]:
         replaced = dict(zip(moving, chosen, strict=True))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
@@ -78,8 +79,8 @@ def _split_arrays(tree: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]
 
     def rebuild(arrays: Sequence[Any]) -> Any:
         remaining = iter(arrays)
-        return treedef.unflatten(
-            [next(remaining) if flag else x for x, flag in zip(others, is_array, strict=True)]
+        return jax.tree.unflatten(
+            treedef, [next(remaining) if flag else x for x, flag in zip(others, is_array, strict=True)]
         )
 
     return [leaf for leaf, flag in zip(leaves, is_array, strict=True) if flag], rebuild
@@ -91,11 +92,11 @@ def _call(interpreter: Interpreter, call: tuple[Function, Any, Any]) -> Any:
     keys = [id(node) if _is_variable(node) else -i for i, node in enumerate(nodes)]
     originals = dict(zip(keys, nodes, strict=True))
     arrays, rebuild_inputs = _split_arrays(list(originals.values()))
-    rebuilders = []
+    rebuilders: list[Any] = []
 
     def flat_fn(*tracers: Any) -> tuple[list[Any], list[Any]]:
         copies = dict(zip(originals, rebuild_inputs(tracers), strict=True))
-        fn, args, kwargs = inner_call = treedef.unflatten([copies[key] for key in keys])
+        fn, args, kwargs = inner_call = jax.tree.unflatten(treedef, [copies[key] for key in keys])
         variables = {key: copy for key, copy in copies.items() if _is_variable(copy)}
         before = {key: variable.get_raw_value() for key, variable in variables.items()}
         result = fn(*args, **kwargs)
@@ -111,7 +112,7 @@ def _call(interpreter: Interpreter, call: tuple[Function, Any, Any]) -> Any:
     num_results, rebuild_result, rebuild_updates = rebuilders
     outputs = traced.jaxpr.outvars
     flat = interpreter.run(traced, Boundary.unknown(len(arrays), [Use.NONE] * len(outputs)), arrays)
-    flat = [value if isinstance(value, jax.Array) else jax.numpy.asarray(value) for value in flat]
+    flat = [value if isinstance(value, jax.Array) else jnp.asarray(value) for value in flat]
 
     for key, value in rebuild_updates(restore(flat[num_results:], outputs[num_results:])).items():
         originals[key].set_raw_value(value)
@@ -124,9 +125,9 @@ def _refuse_new_variables(call: Any, known: Sequence[Any]) -> None:
     for path, node in jax.tree.leaves_with_path(call, is_leaf=_is_variable):
         if _is_variable(node) and id(node) not in known_ids:
             raise ValueError(
-                f"autocast: the function created the NNX variable {jax.tree_util.keystr(path[-1:])}, but only "
-                "variables that exist before the call can be written back. Create it beforehand, return its "
-                "value, or use mp_core.flax.with_policy."
+                f"autocast: the function created the NNX variable {jax.tree_util.keystr(path[-1:])}, but "
+                "only variables that exist before the call can be written back. Create it beforehand, return "
+                "its value, or use mp_core.flax.with_policy."
             )
 
 

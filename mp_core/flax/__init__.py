@@ -19,9 +19,9 @@ M = TypeVar("M")
 def with_policy(model: M, policy: Any = None, rules: Mapping[Any, Any] | None = None) -> M:
     """A copy of `model` that runs under `policy`, and whose modules named in `rules` run under theirs.
 
-    `rules` maps classes, paths such as `"blocks/*/down"` and, in NNX, instances to policies. With no `policy`,
-    each call takes the ambient one. The copy has the same variables at the same paths, so checkpoints load both
-    ways.
+    `rules` maps classes, paths such as `"blocks/*/down"` and, in NNX, instances to policies. With no
+    `policy`, each call takes the ambient one. The copy has the same variables at the same paths, so
+    checkpoints load both ways.
     """
     policy = None if policy is None else as_policy(policy)
     if isinstance(model, nnx.Module):

@@ -17,15 +17,15 @@ from mp_core.modules.session import Plan, Session, innermost_session
 from mp_core.policy import Policy
 from mp_core.rules import Path, parse_rules
 
-# A function that was traced under other rules, or none, must be traced again: jit knows nothing of interceptors.
+# jit knows nothing of interceptors, and a function traced under other rules must be traced again.
 _cache_key = jax.make_user_context(None)
 
 
 def with_policy(model: Any, policy: Policy | None, rules: Mapping[Any, Any] | None) -> Any:
     if model.scope is not None:
         raise ValueError(
-            f"with_policy: this {type(model).__name__} is already bound. Wrap the model before init, apply or bind; "
-            "to give one of its layers a policy, use a rule."
+            f"with_policy: this {type(model).__name__} is already bound. Wrap the model before init, apply "
+            "or bind; to give one of its layers a policy, use a rule."
         )
     plan = Plan(policy, parse_rules(rules, nn.Module))
     return _build(subclasses.original_class(model), plan, _fields(model))
@@ -72,7 +72,7 @@ def _subclass(cls: type, plan: Plan) -> type:
         # The original is wrapped already, and interceptors must not see each call twice.
         return nn.nowrap(method)
 
-    # `apply` covers a `method=` that starts at a child; the model's own methods cover `bind` and being a child.
+    # `apply` covers a `method=` that starts at a child; the others cover `bind` and being a child.
     names = ["apply", "init_with_output", "setup", *subclasses.public_methods(cls, nn.Module)]
     fields = {field.name for field in dataclasses.fields(cls)}
     members = {name: entry_point(name) for name in names if name not in fields}
@@ -133,7 +133,7 @@ def _treatment(
             {"dtype": None if function is nn.Embed.__call__ else policy.compute_dtype},
             next_fun,
         )
-    role = Role.NORM if calls.is_norm(type(module)) else Role.PLAIN
+    role = Role.NORM if calls.is_norm(module) else Role.PLAIN
     if not layers.is_builtin_with_dtype(module):
         return role, {}, next_fun
     return role, {"dtype": None if role is Role.NORM else policy.compute_dtype}, next_fun
@@ -156,8 +156,8 @@ def _overriding(target: Any, attributes: Mapping[str, Any]) -> Iterator[None]:
 def _marking_children(module: Any) -> contextlib.AbstractContextManager[None]:
     """Puts each child's path in its scope's flags.
 
-    `nn.jit` traces like layers once, whatever their names, but a rule may set one of them apart. Its cache does
-    go by the flags.
+    `nn.jit` traces like layers once, whatever their names, but a rule may set one of them apart. Its cache
+    does go by the flags.
     """
 
     def marked(scope: Any) -> Any:

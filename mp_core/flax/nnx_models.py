@@ -1,5 +1,6 @@
 """`with_policy` for Flax NNX."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -65,16 +66,9 @@ def _adopt(module: Any, setting: Setting) -> None:
     dtype = subclasses.storage_dtype(setting)
     for _, member in _members(module):
         if isinstance(member, nnx.Param) and dtype is not None:
-            member.set_raw_value(jax.tree.map(functools.partial(_stored, dtype), member.get_raw_value()))
+            member.set_raw_value(subclasses.stored(member.get_raw_value(), dtype))
     _cast_cache(module, setting.policy or current_policy())
     object.__setattr__(module, "__class__", _subclass(subclasses.original_class(module), setting))
-
-
-def _stored(dtype: Any, value: Any) -> Any:
-    # A model from `nnx.eval_shape` is the target that a checkpoint is restored into.
-    if isinstance(value, jax.ShapeDtypeStruct) and jnp.issubdtype(value.dtype, jnp.floating):
-        return value.update(dtype=dtype)
-    return calls.cast(value, dtype)
 
 
 def _cast_cache(module: Any, policy: Policy | None) -> None:
@@ -82,7 +76,7 @@ def _cast_cache(module: Any, policy: Policy | None) -> None:
     if isinstance(module, nnx.MultiHeadAttention) and policy is not None:
         for cache in (module.cached_key, module.cached_value):
             if cache is not None:
-                cache.set_raw_value(_stored(policy.compute_dtype, cache.get_raw_value()))
+                cache.set_raw_value(subclasses.stored(cache.get_raw_value(), policy.compute_dtype))
 
 
 @functools.cache
@@ -100,40 +94,41 @@ def _blank(cls: type, setting: Setting) -> Any:
 def _call(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     cls, policy = subclasses.original_class(module), subclasses.setting_of(module).resolve()
     role, hooks, replacement = _treatment(module, getattr(cls, name), policy, args, kwargs)
-    copies: dict[int, tuple[Any, Any, Any]] = {}
-
-    def cast_param(node: Any) -> Any:
-        if not isinstance(node, nnx.Param):
-            return node
-        if id(node) not in copies:
-            copy = calls.cast_parameters(node, policy, role)
-            copies[id(node)] = node, copy, copy.get_raw_value()
-        return copies[id(node)][1]
-
-    shown = dict(vars(module))
-    for attribute, value in _attributes(module).items():
-        nodes, treedef = jax.tree.flatten(value, is_leaf=_is_member)
-        cast_nodes = [cast_param(node) for node in nodes]
-        if any(a is not b for a, b in zip(nodes, cast_nodes, strict=True)):
-            shown[attribute] = treedef.unflatten(cast_nodes)
-    shown.update(hooks)
-
-    view = subclasses.instance(cls, shown)
     carry = layers.CARRY if name == "__call__" and isinstance(module, nnx.RNNCellBase) else None
-    result = calls.call(replacement or getattr(view, name), args, kwargs, policy, role, carry, _OPAQUE)
-
-    # What the method did to the view, such as `sow`, it meant for the module.
-    vars(module).update(
-        {key: value for key, value in vars(view).items() if shown.get(key, view) is not value}
-    )
-    for key in shown.keys() - vars(view).keys():
-        del vars(module)[key]
-    for param, copy, given in copies.values():
-        if copy is not param and copy.get_raw_value() is not given:
-            param.set_raw_value(jax.tree.map(_merge, param.get_raw_value(), given, copy.get_raw_value()))
+    with _view(module, policy, role, hooks) as view:
+        result = calls.call(replacement or getattr(view, name), args, kwargs, policy, role, carry, _OPAQUE)
     if name == "init_cache":
         _cast_cache(module, policy)
     return module if result is view else result
+
+
+@contextlib.contextmanager
+def _view(module: Any, policy: Policy, role: Role, hooks: Mapping[str, Any]) -> Iterator[Any]:
+    """`module` as its own code is to see it. What is done to the view, such as `sow`, is then done to it."""
+    params = {id(node): node for _, node in _members(module) if isinstance(node, nnx.Param)}
+    copies = {key: calls.cast_parameters(param, policy, role) for key, param in params.items()}
+    given = {key: copy.get_raw_value() for key, copy in copies.items() if copy is not params[key]}
+    shown = {**vars(module), **_swapped(_attributes(module), copies), **hooks}
+    view = subclasses.instance(subclasses.original_class(module), shown)
+    yield view
+
+    changed = {key: x for key, x in vars(view).items() if key not in hooks and shown.get(key, view) is not x}
+    vars(module).update(changed | _swapped(changed, {id(copies[key]): params[key] for key in given}))
+    for attribute in shown.keys() - vars(view).keys():
+        del vars(module)[attribute]
+    for key, value in given.items():
+        if (returned := copies[key].get_raw_value()) is not value:
+            params[key].set_raw_value(jax.tree.map(_merge, params[key].get_raw_value(), value, returned))
+
+
+def _swapped(attributes: Mapping[str, Any], replacements: Mapping[int, Any]) -> dict[str, Any]:
+    """Those of the attributes that hold a variable to be replaced, rebuilt around its replacement."""
+    rebuilt = {}
+    for name, value in attributes.items():
+        nodes, treedef = jax.tree.flatten(value, is_leaf=_is_member)
+        if any(replacements.get(id(node), node) is not node for node in nodes):
+            rebuilt[name] = jax.tree.unflatten(treedef, [replacements.get(id(node), node) for node in nodes])
+    return rebuilt
 
 
 def _merge(stored: Any, given: Any, returned: Any) -> Any:
@@ -146,7 +141,8 @@ def _merge(stored: Any, given: Any, returned: Any) -> Any:
 def _treatment(
     module: Any, function: Any, policy: Policy, args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> tuple[Role, dict[str, Any], Callable[..., Any] | None]:
-    """The role of this call, the attributes to override during it, and a method to run in place of `function`."""
+    """The role of this call, the attributes to override during it, and a method to run instead."""
+    hooks: dict[str, Any]
     if function is nnx.RMSNorm.__call__ and layers.can_fuse_norm(module, *args, **kwargs):
         scale = None if module.scale is None else module.scale[...]
         return Role.FUSED_NORM, {}, lambda x, mask=None: layers.rms_norm(module, policy, x, scale)
@@ -164,7 +160,7 @@ def _treatment(
     if isinstance(module, nnx.MultiHeadAttention) and module.attention_fn is nnx.dot_product_attention:
         hooks = {"dtype": policy.compute_dtype, "attention_fn": functools.partial(_attention, policy)}
         return Role.PLAIN, hooks, None
-    role = Role.NORM if calls.is_norm(type(module)) else Role.PLAIN
+    role = Role.NORM if calls.is_norm(module) else Role.PLAIN
     if not layers.is_builtin_with_dtype(module):
         return role, {}, None
     return role, {"dtype": None if role is Role.NORM else policy.compute_dtype}, None

@@ -3,7 +3,6 @@
 import contextvars
 import dataclasses
 import enum
-import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -32,7 +31,7 @@ class Role(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Carry:
-    """Where a recurrent cell takes its carry, and where in its result it returns it (None: the whole result)."""
+    """Where a recurrent cell takes its carry, and its place in the result (None: the whole result)."""
 
     position: int
     keywords: tuple[str, ...]
@@ -43,10 +42,9 @@ _NORM_NAME = re.compile(r"Norm(ali[sz]ation)?(\d[dD])?$")
 _callers_loop_depth: contextvars.ContextVar[int | None] = contextvars.ContextVar("loop_depth", default=None)
 
 
-@functools.lru_cache(maxsize=1024)
-def is_norm(cls: type) -> bool:
+def is_norm(module: Any) -> bool:
     """Goes by name, since no framework has a base class for norms and many models bring their own."""
-    return any(_NORM_NAME.search(base.__name__) for base in cls.__mro__)
+    return any(_NORM_NAME.search(base.__name__) for base in type(module).__mro__)
 
 
 def is_floating_array(value: Any) -> bool:
@@ -68,7 +66,9 @@ def cast(tree: Any, dtype: Any, opaque: tuple[type, ...] = ()) -> Any:
     leaves, treedef = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, opaque) or is_loss_scale(x))
     converted = [convert(leaf) for leaf in leaves]
     return (
-        tree if all(a is b for a, b in zip(leaves, converted, strict=True)) else treedef.unflatten(converted)
+        tree
+        if all(a is b for a, b in zip(leaves, converted, strict=True))
+        else jax.tree.unflatten(treedef, converted)
     )
 
 
@@ -125,14 +125,14 @@ def _is_loop_carry(tree: Any) -> bool:
 
 
 def _is_like(a: Any, b: Any) -> bool:
-    def shapes(tree: Any) -> list[Any]:
-        return [getattr(leaf, "shape", None) for leaf in jax.tree.leaves(tree)]
+    def outline(tree: Any) -> tuple[Any, list[Any]]:
+        return jax.tree.structure(tree), [getattr(leaf, "shape", None) for leaf in jax.tree.leaves(tree)]
 
-    return jax.tree.structure(a) == jax.tree.structure(b) and shapes(a) == shapes(b)
+    return outline(a) == outline(b)
 
 
 def _keep_carry(given: Any, result: Any, output: Any, position: int | None) -> Any:
-    """`output`, with the new carry taken from the uncast `result` and put in the dtypes of the `given` one."""
+    """`output`, with the new carry taken from the uncast `result`, in the dtypes of the `given` one."""
     if position is not None and not (type(result) in (tuple, list) and position < len(result)):
         return output
     new = result if position is None else result[position]
@@ -143,11 +143,11 @@ def _keep_carry(given: Any, result: Any, output: Any, position: int | None) -> A
 
 
 def dense_input(x: Any, policy: Policy) -> jax.Array:
-    """Dense layers promote integers and booleans, such as one-hot rows; our ops would not cast the weight for them."""
+    """Integers and booleans, such as one-hot rows, go to the compute dtype, as they do in a dense layer."""
     x = jnp.asarray(x)
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(policy.compute_dtype)
 
 
 def add_bias(y: jax.Array, bias: jax.Array) -> jax.Array:
-    """In at least f32, so that the bias's gradient is summed in f32. The module's result is cast afterwards."""
+    """In at least f32, so that the bias's gradient is summed in f32. The caller casts the result."""
     return cast(y, None) + cast(bias, None)

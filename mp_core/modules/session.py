@@ -49,7 +49,7 @@ class Session:
         self._match(path)
 
     def setting(self, path: Path | None) -> Setting:
-        """From the nearest rule on the path, else from the caller: a `Sequential` doesn't own its layers' paths."""
+        """The nearest rule on the path, else the caller's: a `Sequential` is not on its layers' paths."""
         if path is not None:
             matches = [self._match(path[:length]) for length in range(len(path), 0, -1)]
             for steps_up, match in enumerate(matches):

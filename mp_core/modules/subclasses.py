@@ -1,8 +1,8 @@
 """A policy as a subclass, for the frameworks whose modules are plain objects: NNX and Equinox.
 
-The subclass adds no attribute, so checkpoint keys stay the same. Its methods run the original ones on a view of
-the module: an instance of the original class with cast parameters. Calls that a module makes to itself are
-therefore not cast a second time.
+The subclass adds no attribute, so checkpoint keys stay the same. Its methods run the original ones on a
+view of the module: an instance of the original class with cast parameters. Calls that a module makes to
+itself are therefore not cast a second time.
 """
 
 import functools
@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from mp_core.modules import calls
 from mp_core.rules import Matcher, Path, Setting
 from mp_core.scope import current_policy
 
@@ -94,3 +96,13 @@ def storage_dtype(setting: Setting) -> Any:
     """None if the policy is to be the ambient one and there is none yet."""
     policy = setting.policy or current_policy()
     return None if policy is None else policy.param_dtype
+
+
+def stored(tree: Any, dtype: Any) -> Any:
+    """Converts shapes as well as arrays: a model from `eval_shape` is what a checkpoint is restored into."""
+
+    def convert(leaf: Any) -> Any:
+        is_shape = isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.floating)
+        return leaf.update(dtype=dtype) if is_shape else calls.cast(leaf, dtype)
+
+    return jax.tree.map(convert, tree)

@@ -20,7 +20,7 @@ def equations(fn, *args):
 
 
 def product_dtypes(fn, *args):
-    """For each dot and convolution, ours or JAX's, the dtype that it multiplies in: "float16", or "float16*float32"."""
+    """For each dot and convolution, ours or JAX's, the dtype it multiplies in; "a*b" if they differ."""
     found = []
     for eqn in equations(fn, *args):
         if is_op(eqn) and isinstance(eqn.params["op"], Dot):

@@ -253,7 +253,8 @@ def test_shard_map(axis_type, inside):
     specs = jax.P("data", "model"), jax.P("model")
 
     def shard(x, w):
-        return jax.nn.relu(lax.psum(jnp.where(x[:, :1] > -9, layer_with_jvp(x, w), 0.0), "model"))
+        h = layer_with_jvp(x, w) + layer_with_vjp(x, lax.pcast(w, "data", to="varying"))
+        return jax.nn.relu(lax.psum(jnp.where(x[:, :1] > -9, h, 0.0), "model"))
 
     def mapped(fn):
         return jax.shard_map(fn, mesh=mesh, in_specs=specs, out_specs=jax.P("data"))
@@ -296,3 +297,35 @@ def test_x64():
         actual = jax.jit(with_gradients(mp.autocast(fn, "c=f16")))(x, w)
         assert {leaf.dtype.name for leaf in jax.tree.leaves(actual)} == {"float64"}
         assert_close(actual, jax.jit(with_gradients(fn))(x, w))
+
+
+def test_collectives_of_an_enclosing_vmap():
+    def fn(row, w):
+        return lax.pmean(jax.jit(layer)(row, w), "rows")
+
+    def mapped(fn):
+        return jax.jit(jax.vmap(fn, (0, None), axis_name="rows"))(X, W)
+
+    assert_close(mapped(mp.autocast(fn, "c=f16")), mapped(fn))
+
+
+def test_refs_and_random_numbers():
+    def fn(x, w, key):
+        total = jax.new_ref(x @ w)
+
+        def step(key, _):
+            key, subkey = jax.random.split(key)
+            total[...] += jnp.where(jax.random.bernoulli(subkey, shape=x.shape), layer(x, w), 0)
+            return key, None
+
+        lax.scan(step, key, length=2)
+        return total[...]
+
+    key = jax.random.key(0, impl="unsafe_rbg")
+    assert_close(jax.jit(mp.autocast(fn, "c=f16"))(X, W, key), jax.jit(fn)(X, W, key))
+
+
+def test_export_with_a_symbolic_batch():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 16"), jnp.float32)
+    exported = jax.export.export(jax.jit(mp.autocast(lambda x: jax.nn.relu(layer(x, W)), "c=f16")))(shape)
+    assert_close(exported.call(X), jax.nn.relu(layer(X, W)))

@@ -160,6 +160,12 @@ def test_a_dot_algorithm_is_left_alone():
     assert product_dtypes(fast, X, W) == ["float32"]
 
 
+def test_half_precision_attention_has_half_precision_backward_products():
+    q = X.astype(np.float16)[None, :, None]
+    fast = mp.autocast(jax.nn.dot_product_attention, "c=f16")
+    assert product_dtypes(jax.grad(lambda q: fast(q, q, q).sum()), q) == ["float16"] * 6
+
+
 def test_a_product_is_widened_only_if_it_feeds_a_sum():
     def fn(x, w, reduce):
         h = x @ w

@@ -183,3 +183,7 @@ def test_an_instance_rule_is_refused():
 
     with pytest.raises(TypeError, match="only Flax NNX takes instance rules"):
         with_policy(Head(), "c=f16", {Head(): "f32"})
+
+
+def test_an_abstract_model_gets_the_param_dtype():
+    assert with_policy(eqx.filter_eval_shape(linear), "bf16").weight.dtype == jnp.bfloat16

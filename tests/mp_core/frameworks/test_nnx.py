@@ -129,11 +129,11 @@ def test_dropout_draws_what_the_plain_model_draws():
 
 class Stack(nnx.Module):
     def __init__(self):
-        self.gain = nnx.Param(jnp.full(8, 1 / 3))
+        self.gains = nnx.data({"gain": nnx.Param(jnp.full(8, 1 / 3))})
         self.layers = nnx.vmap(lambda key: nnx.Linear(8, 8, rngs=nnx.Rngs(key)))(jax.random.split(KEY, 3))
 
     def __call__(self, x):
-        x = nnx.remat(lambda self, x: x * self.gain[None])(self, x).astype(jnp.float32)
+        x = nnx.remat(lambda self, x: x * self.gains["gain"][None])(self, x).astype(jnp.float32)
         return nnx.scan(nnx.remat(lambda x, layer: layer(x)), out_axes=nnx.Carry)(x, self.layers)
 
 
@@ -147,7 +147,7 @@ def test_scanned_and_rematerialised_layers():
     expected, actual = nnx.jit(gradient)(plain), nnx.jit(gradient)(wrapped)
     jax.tree.map(lambda a, b: assert_accurate(a, b, bound=3e-3), actual, expected)
     nnx.jit(lambda model: model(X))(wrapped)
-    np.testing.assert_array_equal(wrapped.gain[...], plain.gain[...], strict=True)
+    np.testing.assert_array_equal(wrapped.gains["gain"][...], plain.gains["gain"][...], strict=True)
 
 
 @pytest.mark.parametrize("cell", [nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell])

@@ -45,11 +45,15 @@ def test_every_product_is_in_half_precision_and_our_ops_get_the_stored_weights(f
 
 
 @every_framework
+def test_checkpoint_keys_stay_the_same(framework):
+    assert paths(framework.build(plain=True)[0]) == paths(framework.build("bf16", {"head": "f32"})[0])
+
+
+@pytest.mark.slow
+@every_framework
 def test_checkpoints_load_both_ways(framework):
     shapes, plain_apply = framework.build(plain=True)
     wrapped_shapes, wrapped_apply = framework.build("c=f16", {"head": "f32"})
-    assert paths(shapes) == paths(wrapped_shapes)
-
     rng = np.random.default_rng(0)
     plain = jax.tree.map(lambda s: jnp.asarray(rng.normal(0, 0.2, s.shape).astype(s.dtype)), shapes)
     blank = jax.tree.map(lambda s: jnp.asarray(np.zeros(s.shape, s.dtype)), (shapes, wrapped_shapes))
