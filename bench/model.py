@@ -57,7 +57,7 @@ class Ops:
 
 def fused_ops(policy: str | mp.Policy, backend: str | None = None, interpret: bool | None = None) -> Ops:
     """Our ops. A backend named here insists; with None they follow `mp.use_backend`, else `auto`."""
-    ops = (mp.matmul, mp.linear, mp.rms_norm, mp.add_rms_norm)
+    ops: tuple[Callable[..., Any], ...] = (mp.matmul, mp.linear, mp.rms_norm, mp.add_rms_norm)
     return Ops(*(functools.partial(op, policy=policy, backend=backend, interpret=interpret) for op in ops))
 
 

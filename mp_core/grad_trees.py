@@ -58,10 +58,11 @@ def advance_if(advances: jax.Array, new: Any, old: Any) -> Any:
     """`new` in `old`'s dtypes if `advances`, and else `old`, bit for bit."""
 
     def choose(new_leaf: Any, old_leaf: Any) -> Any:
-        if new_leaf is old_leaf:
+        # Optax drops the moments of a leaf whose gradient is None, such as an integer buffer in Equinox.
+        if new_leaf is old_leaf or new_leaf is None:
             return old_leaf
         if has_dtype(new_leaf, jnp.floating) and has_dtype(old_leaf, jnp.inexact):
             new_leaf = jnp.asarray(new_leaf, jnp.result_type(old_leaf))
         return jnp.where(advances, new_leaf, old_leaf)
 
-    return jax.tree.map(choose, new, old)
+    return jax.tree.map(choose, new, old, is_leaf=lambda node: node is None)

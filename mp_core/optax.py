@@ -29,15 +29,10 @@ from mp_core.grad_trees import (
     zero_unless,
 )
 from mp_core.loss_scale import LossScale, as_loss_scale, cannot_shrink, check_usable_scale
+from mp_core.modules.extras import needs_extra
 
-try:
+with needs_extra("optax"):
     import optax
-except ModuleNotFoundError as error:
-    if error.name != "optax":
-        raise
-    raise ModuleNotFoundError(
-        "mp_core.optax needs Optax. Install it with: pip install 'mp-kernels[optax]'", name="optax"
-    ) from error
 
 __all__ = ["loss_scaled", "scale_backward", "stats"]
 

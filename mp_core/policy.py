@@ -108,7 +108,8 @@ def as_policy(value: Any) -> Policy:
     if isinstance(value, str):
         return get_policy(value)
     # Nobody can hold one of jmp's without having imported it.
-    if isinstance(value, getattr(sys.modules.get("jmp"), "Policy", Policy)):
+    theirs: Any = getattr(sys.modules.get("jmp"), "Policy", Policy)
+    if isinstance(value, theirs):
         return Policy(value.param_dtype, value.compute_dtype, value.output_dtype)
     raise TypeError(f"policy must be a Policy, a string such as 'c=bf16', or a jmp.Policy; got {value!r}.")
 

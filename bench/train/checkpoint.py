@@ -42,7 +42,8 @@ class Checkpoint:
         if jax.process_index() != 0:
             return
         run = {"format": _FORMAT, "settings": self.settings, "history": vars(history)}
-        partial = self.path.with_suffix(".partial")
+        # A name of its own, in case a second job was started on this folder.
+        partial = self.folder / f"{FILE_NAME}.{os.getpid()}.partial"
         try:
             with partial.open("wb") as file:
                 np.savez(file, run=np.frombuffer(json.dumps(run).encode(), np.uint8), **arrays)
@@ -51,6 +52,10 @@ class Checkpoint:
             partial.replace(self.path)
         except OSError as error:
             raise UsageError(f"can't save {self.path}: {error}. An earlier checkpoint is intact.") from error
+        finally:
+            # Those of runs that were killed while saving, too.
+            for leftover in self.folder.glob(f"{FILE_NAME}.*.partial"):
+                leftover.unlink(missing_ok=True)
 
     def restore(self, fresh: State) -> tuple[State, History]:
         """The saved state, sharded like `fresh`; or `fresh` itself if nothing has been saved."""

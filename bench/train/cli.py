@@ -24,6 +24,10 @@ def main(argv: Sequence[str]) -> int:
     except options.UsageError as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        hint = " The same command resumes from the last checkpoint." if args.checkpoint else ""
+        print(f"Interrupted.{hint}", file=sys.stderr)
+        return 130
 
 
 def _require(extra: str, *packages: str) -> None:

@@ -32,8 +32,8 @@ _FINAL_STEPS = 10
 def run(args: argparse.Namespace) -> int:
     """The exit status: 1 if the run ends on a step that overflowed at the scale's floor, else 0."""
     text = data.load_text(args.text, args.length)
-    mesh = devices.start(args)
     _prepare_outputs(args)
+    mesh = devices.start(args)
     trainer, backend = build_trainer(args, mesh)
     entropy = data.unigram_entropy(text)
     label = f"{trainer.policy} on {backend}"
@@ -132,7 +132,7 @@ def _prepare_outputs(args: argparse.Namespace) -> None:
         "--plot": args.plot and args.plot.parent,
     }
     for option, folder in folders.items():
-        if folder and jax.process_index() == 0:
+        if folder:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 tempfile.TemporaryFile(dir=folder).close()

@@ -1,8 +1,12 @@
 """The training job in this process."""
 
+import contextlib
 import dataclasses
+import functools
+import io
 import re
 import sys
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,7 +15,7 @@ import pytest
 import mp_core as mp
 import mp_core.optax as mpo
 from bench import model
-from bench.train import checkpoint, cli, data, job, options, plot
+from bench.train import checkpoint, cli, data, devices, job, options, plot
 from tests.support.training import TINY_JOB, assert_trees_close, bits
 
 TEXT = data.load_text(None, 1)
@@ -55,21 +59,25 @@ def test_a_tiny_run_through_the_kernels_learns_and_reports(capsys, tmp_path):
     assert picture.read_bytes().startswith(b"\x89PNG")
 
 
+@functools.cache
+def full_run(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        assert cli.main(arguments) == 0
+    return output.getvalue()
+
+
 @pytest.mark.slow
+@pytest.mark.xdist_group("full_runs")
 @pytest.mark.parametrize(
-    ("arguments", "backend"),
-    [
-        (["--backend=triton"], "triton"),
-        (["--backend=triton", "--policy=c=bf16"], "triton"),
-        (["--backend=mosaic_tpu"], "mosaic_tpu"),
-        (["--backend=jnp"], "jnp"),
-    ],
-    ids=["triton-f16", "triton-bf16", "mosaic_tpu-bf16", "jnp-f16"],
+    ("backend", "dtype"), [("jnp", "f16"), ("triton", "f16"), ("triton", "bf16"), ("mosaic_tpu", "bf16")]
 )
-def test_the_full_run_beats_unigrams_and_matches_f32(capsys, arguments, backend):
-    status, output, _ = train(capsys, *arguments)
-    ours, reference, entropy = final_losses(output)
-    assert status == 0
+def test_the_full_run_beats_unigrams_and_matches_f32(backend, dtype):
+    # The f32 run is the same for all, so only one of them makes it.
+    _, reference, entropy = final_losses(full_run("--backend=jnp", "--policy=c=f16"))
+    shortcut = [] if backend == "jnp" else ["--no-reference"]
+    output = full_run(f"--backend={backend}", f"--policy=c={dtype}", *shortcut)
+    print(output)
+    ours = final_losses(output)[0]
     assert ours < entropy
     assert ours == pytest.approx(reference, rel=0.02)
     explained = dict(re.findall(r"\d+ x (\w+) +(\w+)", output))
@@ -143,6 +151,22 @@ def test_the_defaults_follow_the_device(monkeypatch, platform, named, backend, i
     assert isinstance(trainer.loss_scale, mp.DynamicLossScale if policy == "c=f16" else mp.NoOpLossScale)
 
 
+@pytest.mark.parametrize(("host", "bound"), [("127.0.0.1", "127.0.0.1:9911"), ("node0.invalid", None)])
+def test_only_a_loopback_coordinator_is_kept_off_the_network(host, bound):
+    with mock.patch.object(jax.distributed, "initialize") as initialize:
+        devices.join(f"{host}:9911", 2, 1)
+    initialize.assert_called_once_with(
+        f"{host}:9911", 2, 1, cluster_detection_method="deactivate", coordinator_bind_address=bound
+    )
+
+
+def test_distributed_without_a_cluster_names_the_way_out(capsys):
+    no_cluster = ValueError("coordinator_address should be defined.")
+    with mock.patch.object(jax.distributed, "initialize", side_effect=no_cluster):
+        status, _, errors = train(capsys, "--distributed")
+    assert (status, "Use --coordinator" in errors) == (2, True)
+
+
 def test_entropy_and_batches():
     text = np.frombuffer(b"aabc", np.uint8)
     assert data.unigram_entropy(text) == pytest.approx(1.5 * np.log(2))
@@ -182,6 +206,7 @@ def test_a_failed_save_leaves_the_last_checkpoint(saved, monkeypatch):
     with pytest.raises(options.UsageError, match="No space left"):
         store.save(state, checkpoint.History())
     assert store.restore(state)[1].skips == [True]
+    assert list(store.folder.iterdir()) == [store.path]
 
 
 def test_a_checkpoint_of_another_run_is_refused(saved):

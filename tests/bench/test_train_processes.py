@@ -5,7 +5,6 @@ import json
 import os
 import pathlib
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import time
 import numpy as np
 import pytest
 
+from tests.support.processes import loopback_address
 from tests.support.training import TINY_JOB
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -79,12 +79,6 @@ def run_pair(first, second, status=0):
         return output_of(one, status), output_of(two, status)
 
 
-def loopback_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
 def two_jobs(*arguments):
     cluster = [*JOB, "--coordinator", loopback_address(), "--processes=2", *arguments]
     return [*cluster, "--process-id=0"], [*cluster, "--process-id=1"]
@@ -129,13 +123,12 @@ def test_two_processes_skip_the_step_that_overflows_in_one_and_stay_identical(tm
 
 @pytest.mark.slow
 def test_the_kernels_on_a_mesh_across_processes_follow_the_run_on_one_device(tmp_path):
-    run(*JOB, "--backend=jnp", "--steps=4", "--checkpoint", tmp_path / "split")
     run(*JOB, "--backend=jnp", "--steps=12", "--checkpoint", tmp_path / "single")
     # The model axis spans the processes, so each holds half of the weights.
     outputs = run_pair(*two_jobs("--mesh=data=1,model=2", "--steps=8", "--checkpoint", tmp_path / "split"))
     assert re.search(r"matmul +triton", outputs[0])
-    on_four = run(*JOB, "--mesh=data=2,model=2", "--steps=12", "--checkpoint", tmp_path / "split")
-    assert "after step 8" in on_four
+    resume = [*JOB, "--mesh=data=2,model=2", "--steps=12", "--checkpoint", tmp_path / "split"]
+    assert "after step 8" in run(*resume)
     split, single = (saved(tmp_path / name)[0]["losses"] for name in ("split", "single"))
     np.testing.assert_allclose(split, single, rtol=1e-3)
 

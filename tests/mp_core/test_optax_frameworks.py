@@ -54,6 +54,10 @@ def test_nnx_optimizer(accumulate):
     assert_trees_close(layer.kernel[:, 0], 1 - GOOD / 2)
     assert (mpo.stats(opt).scale, mpo.stats(opt.opt_state).nonfinite_paths) == (2**14, ("kernel",))
 
+    resumed = nnx.Optimizer(layer, optimizer(accumulate), wrt=nnx.Param)
+    nnx.update(resumed, nnx.to_pure_dict(nnx.state(opt)))
+    assert mpo.stats(resumed) == mpo.stats(opt)
+
 
 class Layer(eqx.Module):
     weight: jax.Array
@@ -64,7 +68,8 @@ class Layer(eqx.Module):
         return self.activation(self.weight @ x[self.order])
 
 
-def test_equinox(accumulate):
+@pytest.mark.parametrize("is_parameter", [eqx.is_inexact_array, eqx.is_array])
+def test_equinox(accumulate, is_parameter):
     @eqx.filter_jit
     def step(layer, state, x):
         grads = eqx.filter_grad(lambda layer: mpo.scale_backward(layer(x), state))(layer)
@@ -72,7 +77,7 @@ def test_equinox(accumulate):
         return eqx.apply_updates(layer, updates), state
 
     layer, tx = Layer(jnp.ones(3), jnp.arange(3), jax.nn.relu), optimizer(accumulate)
-    state = tx.init(eqx.filter(layer, eqx.is_inexact_array))
+    state = tx.init(eqx.filter(layer, is_parameter))
     for x in [GOOD] * accumulate + [BAD] * accumulate:
         layer, state = step(layer, state, x)
     assert bits((layer.weight, layer.order)) == bits((1 - GOOD / 2, jnp.arange(3)))
