@@ -95,7 +95,7 @@ def _sizes(platform: str, quick: bool) -> _Sizes:
 def cases(platform: str, quick: bool) -> list[Case]:
     """The slowest to compile come last, so that a run that is short of time loses the least."""
     sizes, backends = _sizes(platform, quick), ("auto", *native_backends())
-    trees = {
+    trees: dict[str, Sequence[Sequence[int]]] = {
         "8-large": [sizes.large_leaf] * 8,
         "1000-small": _small_leaves(1000),
     }
@@ -191,7 +191,7 @@ def _op_case(
     **options: Any,
 ) -> Case:
     plain, exact = (functools.partial(getattr(model.plain_ops(p), op), **options) for p in (dtype, "f32"))
-    functions = {
+    functions: dict[str, Callable[..., Any]] = {
         backend: functools.partial(getattr(mp, op), backend=backend, **options) for backend in backends
     }
     functions |= rivals.in_jax(op, **options)

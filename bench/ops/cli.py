@@ -67,8 +67,9 @@ def _parse(argv: Sequence[str]) -> Options:
         metavar="MODULE",
         help="a module with a `cases(platform, quick)` of your own",
     )
-    args = vars(parser.parse_args(argv))
-    return Options(**args | {"keywords": tuple(args["keywords"]), "started": time.time()})
+    args = parser.parse_args(argv)
+    args.keywords = tuple(args.keywords)
+    return Options(**vars(args), started=time.time())
 
 
 def _positive(text: str) -> int:

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# 256 MiB of f32, so the busy work also empties the device's cache.
-_BUSY_ELEMENTS = 2**26
+# 512 MiB of f32, so the busy work also empties the device's cache.
+_BUSY_ELEMENTS = 2**27
 _FIRST_REPEATS, _MOST_REPEATS = 16, 1024
 
 Calls = Sequence[Callable[[], Any]]

@@ -23,7 +23,7 @@ from bench.ops.records import Journal, Options, Result
 # With the longest compile that may begin just before it, this keeps --quick within 5 minutes.
 _QUICK_ACCELERATOR_SECONDS = 260
 # A kernel that deadlocks never returns, so its process is ended.
-_HANG_SECONDS = {"cpu": 1200}
+_CPU_HANG_SECONDS = 1200
 _ACCELERATOR_HANG_SECONDS = 180
 _VERSIONED = ("jax", "jaxlib", "libtpu", "numpy", "mp-kernels", "pytest-benchmark", *rivals.PACKAGES)
 
@@ -52,7 +52,7 @@ class Session:
     def take(self, case: Case, name: str, repeat: Repeat) -> Result:
         """Never raises: whatever goes wrong is this measurement's result."""
         self.journal.write("begun", [case.name, name])
-        limit = _HANG_SECONDS.get(self.platform, _ACCELERATOR_HANG_SECONDS)
+        limit = _CPU_HANG_SECONDS if self.platform == "cpu" else _ACCELERATOR_HANG_SECONDS
         faulthandler.dump_traceback_later(
             limit * (self._rounds(case) if case.kind == "compile" else 1), exit=True
         )

@@ -64,7 +64,8 @@ def run(
         table = jnp.concatenate(rows, axis=1)[:, np.argsort(order).astype(np.int32)]
         return [table[..., 0].reshape(*lead, -1), table[..., 1:].reshape(*lead, -1, len(SHIFTS))]
 
-    unscaled, flags = {}, []
+    unscaled: dict[int, jax.Array] = {}
+    flags = []
     for members, plan in _plans(problem, tiles):
         out_dtypes = tuple(problem.out_dtypes[i] for i in members)
         in_place = tuple(problem.in_place[i] for i in members)
