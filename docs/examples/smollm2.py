@@ -91,7 +91,9 @@ def loss(params, tokens, config, matmul=jnp.matmul, rms_norm=plain_rms_norm):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--backend", default="triton", help="the kernels to interpret (default: triton)")
+    parser.add_argument(
+        "--backend", choices=["triton", "mosaic_tpu"], default="triton", help="whose kernels to interpret"
+    )
     args = parser.parse_args()
 
     config, params, tokenizer = load(args.model)

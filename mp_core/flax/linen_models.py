@@ -164,11 +164,19 @@ def _marking_children(module: Any) -> contextlib.AbstractContextManager[None]:
         scope.flags = freeze({**scope.flags, "mp_path": "/".join(scope.path)})
         return scope
 
-    for child in jax.tree.leaves(list(_fields(module).values())):
-        if isinstance(child, nn.Module) and child.scope is not None:
-            marked(child.scope)
+    for child in _bound_modules(_fields(module)):
+        marked(child.scope)
     push = module.scope.push
     return _overriding(module.scope, {"push": lambda *args, **kwargs: marked(push(*args, **kwargs))})
+
+
+def _bound_modules(value: Any) -> Iterator[Any]:
+    # Not jax.tree.leaves: a field may hold anything, such as a dict whose keys can't be sorted.
+    if isinstance(value, nn.Module) and value.scope is not None:
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _bound_modules(item)
 
 
 def _param(

@@ -176,6 +176,19 @@ def test_jitted_layers_follow_each_set_of_rules():
         assert products(with_policy(Model(), "c=f16", {"b/down": "f32"}), X) == ["float16", "float32"]
 
 
+def test_jitted_layers_that_are_fields():
+    class Model(nn.Module):
+        layers: dict
+        labels: dict
+
+        def __call__(self, x):
+            return self.layers["b"](self.layers["a"](x)[0])[0]
+
+    jitted = nn.jit(Block)
+    model = Model({"a": jitted(), "b": jitted()}, labels={0: "zero", "one": 1})
+    assert products(with_policy(model, "c=f16", {"layers_b": "f32"}), X) == ["float16", "float32"]
+
+
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell])
 def test_a_cell_returns_its_carry_in_the_dtype_it_came_in(cell):
     assert set(products(with_policy(nn.RNN(cell(4)), "c=f16"), X[None])) == {"float16"}
