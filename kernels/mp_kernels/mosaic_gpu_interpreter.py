@@ -58,7 +58,7 @@ def _result_types(*operands: Any, job: Any, types: Any) -> list[jax.core.ShapedA
     ]
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, job: Any, types: Any) -> Any:
+def _lower(ctx: Any, *operands: Any, job: Any, types: Any) -> Any:
     # Not `jax.pure_callback`: that first puts the operands on a device, which can wait for a thread of the
     # client's pool while all of them are inside callbacks.
     def callback(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -10,6 +10,7 @@ import mp_core as mp
 from mp_kernels.backend import BF16, F16, F32, ceil_div
 from tests.support import gpu_checks, hopper
 from tests.support import kernel_cases as cases
+from tests.support.hopper_problems import GELU, MIXED, RESIDUAL_BACKWARD
 from tests.support.toolchain import MIB, Case, CompileError, compiled, on, shaped
 
 pytestmark = [hopper.needs_mosaic_gpu, on("h100")]
@@ -17,9 +18,6 @@ pytestmark = [hopper.needs_mosaic_gpu, on("h100")]
 CUBE = cases.matmul(4096, 4096, 4096)
 MODEL_LEAVES = [(4096, 4096), (4096, 14336), (4096,), (50257, 768)]
 ODD_LEAVES = [(), (1,), (128,), (33, 65), (50257,)]
-MIXED = (F16, BF16, F32)
-GELU = {"bias_dtype": F32, "activation": "gelu", "with_slope": True}
-RESIDUAL_BACKWARD = {"scale_dtype": F32, "dsum_dtype": F32, "dx_dtypes": (BF16, F32)}
 
 PRODUCTS = {
     "bf16": CUBE,

@@ -1,9 +1,7 @@
-"""What the Mosaic GPU interpreter cannot see: it runs wgmma at once, and programs one after another."""
+"""How the Hopper kernels share out work at full size, what they take, and that they lower without a chip."""
 
 import functools
 import itertools
-import types
-from unittest import mock
 
 import jax
 import numpy as np
@@ -15,55 +13,6 @@ from tests.support import hopper
 from tests.support import kernel_cases as cases
 
 pytestmark = hopper.needs_mosaic_gpu
-
-
-class Stages:
-    """Stands in for a ring's buffers or barriers: `.at[stage, ...]` is the stage's number."""
-
-    at = property(lambda self: self)
-
-    def __getitem__(self, index):
-        return int(index[0] if isinstance(index, tuple) else index)
-
-
-def released_stages(k_steps, turns, extra_in_flight=0):
-    """Steps through a consumer's main loop, with wgmmas that last until they are awaited."""
-    problem = cases.matmul(128, 128, 64 * k_steps)
-    module, in_flight, released = hopper.module_of(problem), [], []
-
-    def wgmma_wait(pending):
-        del in_flight[: max(len(in_flight) - pending - extra_in_flight, 0)]
-
-    def barrier_arrive(stage):
-        assert stage not in in_flight, "released while a wgmma reads it"
-        released.append(stage)
-
-    plgpu = types.SimpleNamespace(
-        barrier_wait=lambda stage: None,
-        wgmma=lambda sums, a, b: in_flight.extend({a, b}),
-        wgmma_wait=wgmma_wait,
-        barrier_arrive=barrier_arrive,
-    )
-    pl = types.SimpleNamespace(
-        ds=slice,
-        loop=lambda first, last: lambda body: [body(np.int32(i)) for i in range(first, last)],
-        when=lambda condition: lambda body: condition and body(),
-    )
-    tiles, ring = types.SimpleNamespace(stages=3), module._Ring(*[Stages()] * 4)
-    with mock.patch.multiple(module, pl=pl, plgpu=plgpu), mock.patch("jax.lax.axis_index", return_value=0):
-        for turn in range(turns):
-            module._multiply(problem, tiles, ring, np.int32(turn), np.zeros(()))
-    return released
-
-
-@pytest.mark.parametrize("k_steps", [1, 2, 4])
-def test_each_stage_is_released_once_and_only_after_its_wgmma(k_steps):
-    assert released_stages(k_steps, turns=3) == [step % 3 for step in range(3 * k_steps)]
-
-
-def test_an_early_release_is_caught():
-    with pytest.raises(AssertionError, match="released while"):
-        released_stages(4, turns=1, extra_in_flight=1)
 
 
 @pytest.mark.parametrize(

@@ -69,8 +69,9 @@ class _Ring(NamedTuple):
 
 def _swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     swizzle = min(128, shape[-1] * dtype.itemsize)
-    transforms = (plgpu.TilingTransform((8, swizzle // dtype.itemsize)), plgpu.SwizzleTransform(swizzle))
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    tiled = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
+    swizzled = plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiled, swizzled))
 
 
 def _stored(transposed: bool, rows: Any, columns: Any) -> tuple[Any, Any]:
