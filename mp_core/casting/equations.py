@@ -85,6 +85,11 @@ def run_allow_listed(eqn: JaxprEqn, operands: Sequence[Any], flow: Dataflow) -> 
         (own,) = array_dtypes
         if table.is_half(own) and all(value is None or table.literal_fits(value, own) for value in values):
             dtype = own
+    if eqn.primitive.name == "gather" and not eqn.params["unique_indices"]:
+        # Its gradient sums over repeated indices, and a half-precision sum stalls. No value changes.
+        source, indices = operands
+        (result,) = bind(eqn, [convert(source, table.widest({dtype, *traced})), indices])
+        return [convert(result, dtype)]
     return bind(eqn, [convert(x, dtype) if i in floating else x for i, x in enumerate(operands)])
 
 

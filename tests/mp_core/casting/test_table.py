@@ -122,6 +122,14 @@ def test_a_weight_gradient_never_passes_through_f16():
     np.testing.assert_array_equal(jax.jit(jax.grad(loss))(W, np.full((4, 8), 250, np.float32)), 1e6)
 
 
+@pytest.mark.parametrize(
+    "repeat", [lambda h: h[np.zeros(4000, int)], lambda h: jnp.broadcast_to(h, (4000, 1, 8))]
+)
+def test_the_gradient_of_a_repeated_row_does_not_stall(repeat):
+    loss = mp.autocast(lambda w, x: repeat(x @ w).sum(), "c=bf16")
+    np.testing.assert_array_equal(jax.jit(jax.grad(loss))(W, np.ones((1, 8), np.float32)), 4000)
+
+
 def test_convolution():
     def convolve(image, kernel):
         return lax.conv(image, kernel, (1, 1), "SAME")
