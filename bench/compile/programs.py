@@ -74,7 +74,7 @@ def _plain_stats(grads: list[jax.Array], scale: jax.Array) -> Any:
 
 def _tree_case(plain: Callable[..., Any], fused: Callable[..., Any], variant: str) -> Case:
     fn = plain if variant == BASELINE else functools.partial(fused, backend=variant)
-    return Case(fn, (_leaves(jnp.bfloat16), _LOSS_SCALE), inspect="all")
+    return Case(fn, (_leaves(jnp.bfloat16), _LOSS_SCALE))
 
 
 def block_step(

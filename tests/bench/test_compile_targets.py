@@ -1,0 +1,71 @@
+"""What whole programs must stay within, compiled for each chip."""
+
+import jax
+import jax.numpy as jnp
+
+import mp_core as mp
+from bench import model
+from bench.compile.programs import BASELINE, POLICY, build
+from bench.compile.targets import target_mesh
+from tests.support.backends import kernels_in
+from tests.support.toolchain import GPUS, TPUS, Case, compiled, on, shaped
+
+
+def beside_its_baseline(target, program):
+    return compiled(target, build, program, "auto"), compiled(target, build, program, BASELINE)
+
+
+@on(*GPUS, *TPUS)
+def test_a_block_under_auto_moves_no_more_bytes_than_plain_jnp(target):
+    ours, plain = beside_its_baseline(target, "block")
+    assert ours.bytes_moved <= plain.bytes_moved
+
+
+@on("h100")
+def test_a_block_under_auto_moves_fewer_bytes_on_an_h100(target):
+    ours, plain = beside_its_baseline(target, "block")
+    assert ours.pallas_launches and ours.bytes_moved < plain.bytes_moved
+
+
+@on("h100")
+def test_an_adamw_step_moves_no_more_bytes_than_jmp_in_fewer_launches(target):
+    ours, jmp = beside_its_baseline(target, "adamw")
+    assert ours.launches < jmp.launches
+    assert ours.bytes_moved <= jmp.bytes_moved
+
+
+@on("h100")
+def test_a_gradient_under_autocast_needs_at_most_seven_tenths_of_the_memory(target):
+    ours, full = beside_its_baseline(target, "autocast")
+    assert ours.temporary_bytes <= 0.7 * full.temporary_bytes
+
+
+def sharded_step(explicit):
+    mesh = target_mesh("v5e", {model.DATA_AXIS: 2, model.MODEL_AXIS: 2}, explicit=explicit)
+    config = model.Config(width=256, layers=1, heads=2, hidden=512)
+
+    def step(params, tokens):
+        with mp.use_backend("mosaic_tpu"):
+            grads = jax.grad(lambda p: 8 * model.loss(model.fused_ops(POLICY), config, p, tokens))(params)
+            return mp.unscale_and_check(grads, 8.0)
+
+    def placed(array, spec):
+        return shaped(array.shape, array.dtype).update(sharding=jax.NamedSharding(mesh, spec))
+
+    params = jax.eval_shape(lambda: model.init_params(jax.random.key(0), config))
+    args = (params, shaped((4, 129), jnp.int32))
+    return Case(step, jax.tree.map(placed, args, (model.param_specs(config), model.TOKENS_SPEC)), mesh=mesh)
+
+
+@on("v5e")
+def test_a_step_over_explicit_axes_holds_every_kernel(target):
+    report = compiled(target, sharded_step, True)
+    launched = kernels_in(" ".join(step.source for step in report.steps if step.pallas))
+    assert launched == {(op, "mosaic_tpu") for op in ("matmul", "rms_norm", "rms_norm_bwd", "unscale")}
+    assert any(step.opcode.startswith("all-reduce") for step in report.steps)
+
+
+@on("v5e")
+def test_a_step_over_auto_axes_is_left_to_xla(target):
+    report = compiled(target, sharded_step, False)
+    assert report.launches and report.pallas_launches == 0
