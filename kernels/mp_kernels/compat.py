@@ -7,6 +7,10 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__)
+# A CPU loop that updates a slice of a bf16 array converts all of it to f32 and back on every step.
+CPU_LOOPS_WIDEN_BF16 = JAX_VERSION < (0, 11)
+# The CPU's GEMM rounds its f32 sums to bf16 as it writes them. Before, asking for f32 was the faster way.
+CPU_GEMM_WRITES_BF16 = JAX_VERSION >= (0, 11)
 
 
 def require_devices_for_lowering(primitive: Primitive) -> None:

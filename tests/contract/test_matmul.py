@@ -127,6 +127,12 @@ def test_bf16_sum_does_not_stall(backend):
     np.testing.assert_array_equal(f64(y), 8192)
 
 
+@over("jnp", dtypes=(BF16, F16))
+def test_a_long_sum_is_rounded_once(backend, dtype):
+    a, b = normal(0, (16, 65536), dtype), normal(1, (65536, 16), dtype)
+    assert_accurate(backend.run("", functools.partial(mp.matmul, **backend.options), a, b), f64(a) @ f64(b))
+
+
 @over()
 @pytest.mark.parametrize("m, k", [(4, 0), (0, 4)])
 def test_empty_factors(backend, m, k):

@@ -29,6 +29,22 @@ def check_norm(backend, shape, dtype, scale_dtype, offset=0.0):
         assert_accurate(actual, wanted, terms=terms)
 
 
+def check_add_norm(backend, shape, dtype, residual_dtype):
+    x, dy = normal(0, shape, dtype), normal(1, shape, dtype)
+    residual, dsum = normal(2, shape, residual_dtype, 4), normal(3, shape, residual_dtype)
+    scale = normal(4, shape[-1:], F32)
+    fn = with_gradients(functools.partial(mp.add_rms_norm, **backend.options))
+    (y, total), (dx, dresidual, dscale) = backend.run(BOTH, fn, (dy, dsum), x, residual, scale)
+    rounded = (x.astype(F32) + residual.astype(F32)).astype(residual_dtype)
+    np.testing.assert_array_equal(total, rounded, strict=True)
+    assert [y.dtype, dx.dtype, dresidual.dtype] == [dtype, dtype, residual_dtype]
+    assert_accurate(y, oracles.rms_norm(rounded, scale))
+    (through, _), (wanted_dscale, terms) = oracles.rms_norm_gradients(rounded, scale, dy)
+    assert_accurate(dx, through + f64(dsum))
+    assert_accurate(dresidual, through + f64(dsum))
+    assert_accurate(dscale, wanted_dscale, terms=terms)
+
+
 @over(dtypes=(BF16, F16, F32))
 @oracles.seeded(3)
 @given(
@@ -46,6 +62,14 @@ def test_values_and_gradients(backend, dtype, outer, rows, width, offset):
 @pytest.mark.parametrize("width", [1, 5, 576, 2520])
 def test_odd_widths(backend, width):
     check_norm(backend, (7, width), BF16, F32)
+
+
+@over("jnp", dtypes=(BF16, F16, F32))
+def test_rows_that_the_cpu_takes_in_blocks_with_some_left_over(backend, dtype, monkeypatch):
+    monkeypatch.setattr("mp_kernels.rms_norm.cpu.block_rows", lambda rows, width: 8)
+    check_norm(backend, (3, 15, 77), dtype, F32, offset=1.0)
+    if dtype != F32:
+        check_add_norm(backend, (3, 15, 77), dtype, F32)
 
 
 @over()
@@ -74,20 +98,7 @@ def test_without_a_scale_and_with_no_eps(backend):
 @over(dtypes=(BF16, F16))
 @pytest.mark.parametrize("wide_residual", [False, True])
 def test_add_rms_norm(backend, dtype, wide_residual):
-    shape, residual_dtype = backend.fit(21, 200), F32 if wide_residual else dtype
-    x, dy = normal(0, shape, dtype), normal(1, shape, dtype)
-    residual, dsum = normal(2, shape, residual_dtype, 4), normal(3, shape, residual_dtype)
-    scale = normal(4, shape[-1:], F32)
-    fn = with_gradients(functools.partial(mp.add_rms_norm, **backend.options))
-    (y, total), (dx, dresidual, dscale) = backend.run(BOTH, fn, (dy, dsum), x, residual, scale)
-    rounded = (x.astype(F32) + residual.astype(F32)).astype(residual_dtype)
-    np.testing.assert_array_equal(total, rounded, strict=True)
-    assert [y.dtype, dx.dtype, dresidual.dtype] == [dtype, dtype, residual_dtype]
-    assert_accurate(y, oracles.rms_norm(rounded, scale))
-    (through, _), (wanted_dscale, terms) = oracles.rms_norm_gradients(rounded, scale, dy)
-    assert_accurate(dx, through + f64(dsum))
-    assert_accurate(dresidual, through + f64(dsum))
-    assert_accurate(dscale, wanted_dscale, terms=terms)
+    check_add_norm(backend, backend.fit(21, 200), dtype, F32 if wide_residual else dtype)
 
 
 @over(dtypes=(BF16, F16))

@@ -12,7 +12,7 @@ import numpy as np
 from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
-from mp_kernels import partition
+from mp_kernels import compat, partition
 from mp_kernels.backend import BF16, F16, F32, widened
 from mp_kernels.matmul import reference
 from mp_kernels.matmul.problem import MatmulProblem
@@ -69,10 +69,11 @@ class Dot(Op):
         )
 
     def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
-        # An accelerator's GEMM sums in f32 and rounds as it writes. Asking it for f32 would cost a second
-        # pass to round, so that is done only where something comes between the sum and the rounding.
-        direct = platform in ("cuda", "tpu") and not split_sums and not self._has_epilogue
-        if direct and self.compute in (BF16, F16) and self.out_dtypes[0] == self.compute:
+        # These GEMMs sum in f32 and round as they write. Asking one for f32 would cost a second pass to
+        # round, so that is done only where something comes between the sum and the rounding.
+        on_cpu = (BF16,) if platform == "cpu" and compat.CPU_GEMM_WRITES_BF16 else ()
+        rounds = self.compute in ((BF16, F16) if platform in ("cuda", "tpu") else on_cpu)
+        if rounds and self.out_dtypes[0] == self.compute and not split_sums and not self._has_epilogue:
             return self._in_jnp(args, self.compute)
         return self.reference(*args)
 

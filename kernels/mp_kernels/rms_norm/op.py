@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from jax.interpreters import ad
 
-from mp_kernels.backend import F32
+from mp_kernels import compat
+from mp_kernels.backend import BF16, F32
 from mp_kernels.op import Arrays, Avals, Call, Labels, Launch, Op, is_live, zero_tangent
-from mp_kernels.rms_norm import reference
+from mp_kernels.rms_norm import cpu, reference
 from mp_kernels.rms_norm.problem import NormBackward, NormForward
 
 # Operands and results with these names are shaped like the scale; the others are shaped like `x`.
@@ -86,6 +87,26 @@ class _Norm(Op):
         groups = math.prod(n for n, grouped in zip(x.shape, self.grouped, strict=False) if grouped)
         return groups, rows, x.shape[-1]
 
+    def _by_blocks(self, args: Arrays) -> Arrays:
+        """`reference`, over blocks of rows that fit the CPU's cache."""
+        _, rows, width = self._sizes(args[0])
+        block = cpu.block_rows(rows, width)
+        if block is None or any(self.grouped) or any(arg.dtype == np.float64 for arg in args):
+            return self.reference(*args)
+        named, with_dscale = self._named(args), "dscale" in self.results
+        row_dtypes = self.out_dtypes[:-1] if with_dscale else self.out_dtypes
+        flat = dataclasses.replace(self, grouped=(False,), out_dtypes=row_dtypes + (F32,) * with_dscale)
+        like_x = {name: arg.reshape(rows, width) for name, arg in named.items() if name != "scale"}
+
+        def on_block(*pieces: jax.Array) -> Arrays:
+            return flat.reference(*(named | dict(zip(like_x, pieces, strict=True))).values())
+
+        results = cpu.in_blocks(on_block, list(like_x.values()), block, row_dtypes, with_dscale)
+        shaped = [r.reshape(args[0].shape) for r in results[: len(row_dtypes)]] + [
+            *results[len(row_dtypes) :]
+        ]
+        return self._rounded(**dict(zip(self.results, shaped, strict=True)))
+
     def _common_fields(self, avals: Avals) -> tuple[Any, ...]:
         scale = _dtype_of(self._named(avals), "scale")
         return (*self._sizes(avals[0]), self.eps, self.scale_offset, avals[0].dtype, scale)
@@ -116,12 +137,20 @@ class Norm(_Norm):
 
     family: ClassVar[str] = "rms_norm"
 
-    def reference(self, *args: jax.Array) -> Arrays:
+    def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
+        dtypes = {args[0].dtype, *self.out_dtypes}
+        # On the CPU, XLA streams a lone bf16 norm through the cache by itself.
+        if platform != "cpu" or (dtypes == {BF16} and "residual" not in self.operands):
+            return self.reference(*args, platform=platform)
+        pays = args[0].dtype.itemsize == 2 and not (BF16 in dtypes and compat.CPU_LOOPS_WIDEN_BF16)
+        return self._by_blocks(args) if pays and alone else self.reference(*args)
+
+    def reference(self, *args: jax.Array, platform: str | None = None) -> Arrays:
         wide, results = self._widened(args), {}
         x = wide["x"]
         if "residual" in wide:
             results["sum"], x = reference.rounded_sum(x, args[-1], x.dtype)
-        return self._rounded(y=reference.forward(x, wide.get("scale"), self.eps), **results)
+        return self._rounded(y=reference.forward(x, wide.get("scale"), self.eps, platform), **results)
 
     def problem(self, avals: Avals, taken: Sequence[bool]) -> NormForward:
         residual = _dtype_of(self._named(avals), "residual")
@@ -178,6 +207,9 @@ class NormGradient(_Norm):
     """Operands: x, [scale], dy, [dsum]. Results: dx, [dresidual: the same in another dtype], [dscale]."""
 
     family: ClassVar[str] = "rms_norm"
+
+    def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
+        return self._by_blocks(args) if platform == "cpu" and alone else self.reference(*args)
 
     def reference(self, *args: jax.Array) -> Arrays:
         wide = self._widened(args)

@@ -20,8 +20,20 @@ def rounded_sum(x: jax.Array, residual: jax.Array, wide: np.dtype) -> tuple[jax.
     )
 
 
-def forward(x: jax.Array, multiplier: jax.Array | None, eps: float) -> jax.Array:
-    return _times(x * _inv_rms(x, eps), multiplier)
+def forward(x: jax.Array, multiplier: jax.Array | None, eps: float, platform: str | None = None) -> jax.Array:
+    """XLA makes one pass of a norm only if the sum of squares has a single use, and `inverse_rms` has two.
+
+    So where the platform is known, an overflow is turned into NaN in a way that its compiler still fuses.
+    """
+    squares = (x * x).sum(-1, keepdims=True)
+    if platform in ("cuda", "rocm"):
+        inv_rms = jax.lax.rsqrt(jax.lax.rem(squares, np.array(np.inf, x.dtype)) * (1 / _width(x)) + eps)
+    elif platform == "cpu":
+        twice = ((x + x) * x).sum(-1, keepdims=True)
+        inv_rms = jax.lax.rsqrt(squares * (1 / _width(x)) + eps) + (twice - twice)
+    else:
+        inv_rms = inverse_rms(squares, _width(x), eps)
+    return _times(x * inv_rms, multiplier)
 
 
 def tangent(

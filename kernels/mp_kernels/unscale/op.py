@@ -119,8 +119,12 @@ class Stats(_Tree):
     def reference(self, *args: jax.Array) -> Arrays:
         return self._in_jnp(args, range(len(self.ranks)))
 
-    def _in_jnp(self, args: Arrays, leaves: Sequence[int]) -> Arrays:
-        peaks, sums, finite = zip(*(_leaf_stats(args[i + 1], args[0]) for i in leaves), strict=True)
+    def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
+        return self._in_jnp(args, range(len(self.ranks)), on_cpu=platform == "cpu" and alone)
+
+    def _in_jnp(self, args: Arrays, leaves: Sequence[int], on_cpu: bool = False) -> Arrays:
+        measure = _leaf_stats_on_cpu if on_cpu else _leaf_stats
+        peaks, sums, finite = zip(*(measure(args[i + 1], args[0]) for i in leaves), strict=True)
         return [
             jnp.stack([peak.astype(self.out_dtypes[0]) for peak in peaks], -1),
             jnp.stack(sums, -2),
@@ -169,6 +173,7 @@ class AllFinite(_Tree):
 _inlined = functools.partial(jax.jit, inline=True)
 _unscale_leaf = _inlined(reference.unscale, static_argnums=2)
 _leaf_stats = _inlined(reference.stats)
+_leaf_stats_on_cpu = _inlined(reference.stats_on_cpu)
 _leaf_is_finite = _inlined(reference.is_finite)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mp_kernels.backend import F32, widened
+from mp_kernels.backend import F16, F32, widened
 from mp_kernels.unscale import formulas
 
 
@@ -22,11 +22,28 @@ def unscale(leaf: jax.Array, inv_scale: jax.Array, dtype: np.dtype) -> tuple[jax
 def stats(leaf: jax.Array, inv_scale: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The largest magnitude, the three sums of squares, and whether the unscaled leaf is finite."""
     values, axes = _unscaled(leaf, inv_scale), _own_axes(leaf, inv_scale)
-    magnitudes = formulas.magnitude(values)
-    peak = magnitudes.max(axes, initial=0)
-    sums = jnp.stack([square.sum(axes) for square in formulas.scaled_squares(magnitudes.astype(F32))], -1)
+    magnitudes = jnp.abs(values)
+    sums = [square.sum(axes) for square in formulas.scaled_squares(magnitudes.astype(F32))]
+    # A maximum can drop a NaN, but a sum can't.
+    peak = jnp.where(jnp.isnan(sums[0]), jnp.inf, magnitudes.max(axes, initial=0))
     # A complex number's magnitude can overflow while both of its parts are finite.
-    return peak, sums, jnp.isfinite(values).all(axes) if jnp.iscomplexobj(values) else peak < jnp.inf
+    finite = jnp.isfinite(values).all(axes) if jnp.iscomplexobj(values) else peak < jnp.inf
+    return peak, jnp.stack(sums, -1), finite
+
+
+def stats_on_cpu(leaf: jax.Array, inv_scale: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """`stats` in two reductions and not four: XLA's CPU backend makes a pass for each."""
+    if widened(leaf.dtype) != F32:
+        return stats(leaf, inv_scale)
+    axes, factor = _own_axes(leaf, inv_scale), jnp.abs(inv_scale)
+    wide = leaf.astype(F32)
+    largest = jnp.abs(wide).max(axes, initial=0)
+    # In units of the largest value, no square overflows. Those of f16 values fit f32 as they are.
+    unit = jnp.ones_like(largest) if leaf.dtype == F16 else jnp.clip(largest, 2.0**-100, 2.0**100)
+    squares = jnp.square(_unscaled(wide, 1 / unit)).sum(axes)
+    peak = formulas.magnitude(jnp.where(jnp.isnan(squares), jnp.inf, largest * factor))
+    norm = jnp.sqrt(squares) * (unit * factor)
+    return peak, jnp.stack(formulas.scaled_squares(norm), -1), peak < jnp.inf
 
 
 def is_finite(leaf: jax.Array, inv_scale: jax.Array) -> jax.Array:
