@@ -113,15 +113,16 @@ def _walk(
         values = visit(leaf, offsets + group * plan.sizes[leaf] if plan.groups > 1 else offsets, mask)
         return lax.select(mask, values, lax.full_like(values, 0))  # 0 × an infinite factor is NaN
 
-    def walk_leaf(leaf: int, carry: Carry) -> Carry:
+    # It starts from `carry`, not from what the search has found so far, which would stay live and spill.
+    def walk_leaf(leaf: int) -> Carry:
         first = (program - plan.starts[leaf]) * plan.steps
         blocks = ceil_div(plan.sizes[leaf], plan.block)
         steps = blocks if blocks <= plan.steps else lax.min(blocks - first, np.int32(plan.steps))
         return loop(steps, lambda step, carry: combine(carry, visit_block(leaf, first + step)), carry)
 
-    def search(at_leaf: Callable[[int, Any], Any], leaves: range, found: Any) -> Any:
+    def search(at_leaf: Callable[[int], Any], leaves: range, found: Any) -> Any:
         if len(leaves) == 1:
-            return at_leaf(leaves.start, found)
+            return at_leaf(leaves.start)
         stride = ceil_div(len(leaves), _TESTS_A_RUN)
         for first in range(0, len(leaves), stride):
             part = leaves[first : first + stride]
@@ -134,9 +135,7 @@ def _walk(
         return search(walk_leaf, leaves, carry)
     # With one block a program, `combine` need not be compiled once a leaf.
     zeros = jnp.zeros(plan.block, F32)
-    return combine(
-        carry, search(lambda leaf, _: visit_block(leaf, program - plan.starts[leaf]), leaves, zeros)
-    )
+    return combine(carry, search(lambda leaf: visit_block(leaf, program - plan.starts[leaf]), leaves, zeros))
 
 
 def _operands(inv_scale: jax.Array, leaves: Sequence[jax.Array]) -> dict[str, tuple[jax.Array, pl.BlockSpec]]:
