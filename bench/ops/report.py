@@ -23,8 +23,8 @@ class Ceilings:
     def of(cls, results: Sequence[Result]) -> "Ceilings":
         timed = [result for result in results if result.kind == "ceiling" and result.status == "ok"]
         return cls(
-            max((result.bytes / result.median for result in timed if result.bytes), default=None),
-            max((result.flops / result.median for result in timed if result.flops), default=None),
+            max((result.bytes / min(result.seconds) for result in timed if result.bytes), default=None),
+            max((result.flops / min(result.seconds) for result in timed if result.flops), default=None),
         )
 
     def percent(self, result: Result) -> float | None:
