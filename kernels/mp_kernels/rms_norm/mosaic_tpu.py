@@ -154,7 +154,7 @@ def _backward_kernel(
 
     def factors(squares: jax.Array, products: jax.Array) -> list[jax.Array]:
         inv_rms = inverse_rms(squares, problem.width, problem.eps)
-        return [inv_rms, products * inv_rms * (1 / problem.width)]
+        return [inv_rms, products * inv_rms * (1 / problem.width) * inv_rms]
 
     def write(rows: Any, columns: Any, inv_rms: jax.Array, projection: jax.Array) -> None:
         x, dy = (inputs[name][rows, columns].astype(F32) for name in ("x", "dy"))
@@ -162,7 +162,8 @@ def _backward_kernel(
         if problem.with_dscale:
             dscale = masked(dy * normed, 0, problem.rows, tiles.block_rows, row_block, rows.start)
             dscale_sum_ref[:, columns] += fold_sublanes(dscale)
-        dx = inv_rms * (_scaled(problem, inputs, columns, dy) - normed * projection)
+        # With `inv_rms` taken out as a common factor, a v4 runs out of registers.
+        dx = _scaled(problem, inputs, columns, dy) * inv_rms - normed * projection
         if "dsum" in inputs:
             dx += inputs["dsum"][rows, columns].astype(F32)
         for ref in outputs[: len(problem.dx_dtypes)]:
