@@ -22,9 +22,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from mp_kernels import mosaic_gpu_opaque
 from mp_kernels.chips import CHIPS
 
 # What the interpreter prints for a race. JAX 0.11 does nothing else about it.
@@ -47,36 +47,19 @@ def interpret(
     """
     if params is True:
         params = plgpu.InterpretGPUParams(detect_races=True)
-    results = jax.eval_shape(functools.partial(launch, *static), *arrays)
-    types = tuple((result.shape, result.dtype) for result in results)
-    return _interpret_p.bind(*arrays, job=(launch, static, params), types=types)
 
+    def callback(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        return _worker.run((launch, static, params), arrays)
 
-def _result_types(*operands: Any, job: Any, types: Any) -> list[jax.core.ShapedArray]:
-    return [
-        operands[0].update(shape=shape, dtype=dtype, weak_type=False, sharding=None) for shape, dtype in types
-    ]
-
-
-def _lower(ctx: Any, *operands: Any, job: Any, types: Any) -> Any:
     # Not `jax.pure_callback`: that first puts the operands on a device, which can wait for a thread of the
     # client's pool while all of them are inside callbacks.
-    def callback(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-        return _worker.run(job, arrays)
+    def lower(ctx: Any, *operands: Any) -> Any:
+        return mlir.emit_python_callback(
+            ctx, callback, None, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=False
+        )[0]
 
-    results, _, _ = mlir.emit_python_callback(
-        ctx, callback, None, list(operands), ctx.avals_in, ctx.avals_out, has_side_effect=False
-    )
-    return results
-
-
-_interpret_p = Primitive("interpret_mosaic_gpu")
-_interpret_p.multiple_results = True
-_interpret_p.def_abstract_eval(_result_types)
-_interpret_p.def_impl(
-    lambda *arrays, **params: jax.jit(functools.partial(_interpret_p.bind, **params))(*arrays)
-)
-mlir.register_lowering(_interpret_p, _lower)
+    results = jax.eval_shape(functools.partial(launch, *static), *arrays)
+    return mosaic_gpu_opaque.call(callback, results, *arrays, lower=lower)
 
 
 class _Worker:

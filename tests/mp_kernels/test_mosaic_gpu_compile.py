@@ -5,8 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import topologies
 
 import mp_core as mp
+from bench.compile.targets import _gpu_description
 from mp_kernels.backend import BF16, F16, F32, ceil_div
 from tests.support import gpu_checks, hopper
 from tests.support import kernel_cases as cases
@@ -120,6 +122,7 @@ def test_awkward_shapes(target, name):
     assert compile_sound(target, AWKWARD[name]).pallas_launches == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TUNABLE)
 def test_other_candidates(target, name):
     for tiles in hopper.candidates(TUNABLE[name])[1:]:
@@ -192,3 +195,32 @@ def test_budgets(target, name, launches, mebibytes):
 def test_donated_leaves_are_unscaled_in_place(target):
     report = compiled(target, public_case, "unscale donated")
     assert report.aliased_bytes == 4 * LEAF_MIB * MIB and report.temporary_bytes < MIB
+
+
+def sharded_case():
+    node = topologies.get_topology_desc(
+        platform="cuda", target_config=_gpu_description(hopper.H100), topology="1x1x4"
+    )
+    mesh = jax.sharding.Mesh(node.devices, ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def split(shape, dtype, *spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    def step(leaf, x, scale, w):
+        with mp.use_backend("mosaic_gpu"):
+            y = mp.linear(mp.rms_norm(x, scale), w, activation="gelu")
+            return mp.unscale_and_check(leaf, 4.0), y
+
+    args = (
+        split((1024, 1024), F32, "x"),
+        split((4096, 256), BF16, "x"),
+        split((256,), BF16),
+        split((256, 128), BF16),
+    )
+    return Case(step, args, donate=(0,), mesh=mesh)
+
+
+def test_kernels_run_on_each_shard_and_in_place_under_auto_axes(target):
+    report = compiled(target, sharded_case)
+    assert report.pallas_launches == 3 and "all-gather" not in report.hlo
+    assert report.aliased_bytes == MIB and not report.strays()

@@ -55,7 +55,7 @@ def test_every_device_can_wait_for_a_kernel_of_three_warpgroups_at_once():
 @pytest.mark.parametrize("forget", [pytest.param("wait", marks=pytest.mark.slow), "commit"])
 def test_a_race_raises_and_the_next_kernel_is_unharmed(forget):
     with pytest.raises(jax.errors.JaxRuntimeError, match="RACE DETECTED"):
-        jax.block_until_ready(double(X, forget))
+        jax.jit(double, static_argnums=1)(X, forget).block_until_ready()
     np.testing.assert_array_equal(double(X), 2 * X)
 
 

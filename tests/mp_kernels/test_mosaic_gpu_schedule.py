@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from mp_kernels.backend import F32
+import mp_core as mp
+from mp_kernels.backend import BF16, F32
 from mp_kernels.unscale.tiles_mosaic_gpu import share_out
 from tests.support import hopper
 from tests.support import kernel_cases as cases
@@ -91,3 +92,20 @@ def test_lowers_for_h100_without_one_under_the_strictest_settings(name, problem)
         traced = jax.jit(hopper.kernel(problem)).trace(*hopper.operand_types(problem))
         text = traced.lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
     assert "custom_call @mosaic_gpu" in text and f"{name}_mosaic_gpu" in text
+    assert not traced.jaxpr.effects
+
+
+def test_lowers_for_each_shard_under_explicit_axes():
+    device = hopper.H100.abstract_mesh().abstract_device
+    mesh = jax.sharding.AbstractMesh((4,), ("x",), (jax.sharding.AxisType.Explicit,), abstract_device=device)
+    rows = jax.ShapeDtypeStruct((512, 1024), BF16, sharding=jax.NamedSharding(mesh, jax.P("x")))
+    w = jax.ShapeDtypeStruct((1024, 128), BF16, sharding=jax.NamedSharding(mesh, jax.P()))
+
+    def step(leaf, x, w):
+        return mp.unscale_and_check(leaf, 4.0, out_dtype=BF16), mp.matmul(mp.rms_norm(x), w)
+
+    with jax.sharding.use_abstract_mesh(mesh), mp.use_backend("mosaic_gpu"):
+        text = (
+            jax.jit(step, donate_argnums=0).trace(rows, rows, w).lower(lowering_platforms=("cuda",)).as_text()
+        )
+    assert text.count("custom_call @mosaic_gpu") == 3 and "output_operand_alias" in text

@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from mp_kernels import mosaic_gpu_opaque
 from mp_kernels.backend import F32, result
 from mp_kernels.chips import Chip
 from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, program_grid, start
@@ -40,9 +41,17 @@ def candidates(problem: TreeProblem, chip: Chip) -> Sequence[MosaicGpuTiles]:
 def run(
     problem: TreeProblem, tiles: MosaicGpuTiles, *arrays: jax.Array, interpret: Any
 ) -> Sequence[jax.Array]:
-    if isinstance(problem, UnscaleProblem):
+    if not isinstance(problem, UnscaleProblem):
+        return start("grad_stats_mosaic_gpu", _stats, problem, tiles, arrays, interpret)
+
+    def unscale(*arrays: jax.Array) -> Sequence[jax.Array]:
         return start("unscale_mosaic_gpu", _unscale, problem, tiles, arrays, interpret)
-    return start("grad_stats_mosaic_gpu", _stats, problem, tiles, arrays, interpret)
+
+    if not any(problem.in_place):
+        return unscale(*arrays)
+    # Working in place takes mutable references. They are an effect, which `custom_partitioning` refuses.
+    leaves = [result(leaf.shape, dtype) for leaf, dtype in zip(arrays[1:], problem.out_dtypes, strict=True)]
+    return mosaic_gpu_opaque.call(unscale, [*leaves, result(arrays[0].shape, jnp.int32)], *arrays)
 
 
 def _launches(problem: TreeProblem, tiles: MosaicGpuTiles) -> list[slice]:
