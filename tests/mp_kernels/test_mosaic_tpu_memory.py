@@ -115,6 +115,15 @@ def test_the_plain_interpreter_is_right_in_x64_mode(name):
         cases.assert_right(problem, arrays, jax.jit(kernel(problem, tiles, interpret=True))(*arrays))
 
 
+def test_the_scales_gradient_does_not_drift_over_many_equal_rows():
+    problem = cases.norm_backward(16 * 4099, 128)
+    row, scale, _ = cases.operands(dataclasses.replace(problem, rows=1))
+    x = np.tile(row, (1, problem.rows, 1))
+    arrays = (x, scale, np.ones_like(x))
+    tiles = dataclasses.replace(WIDE_ROWS, block_rows=256, cores=1)
+    cases.assert_right(problem, arrays, jax.jit(kernel(problem, tiles, interpret=True))(*arrays))
+
+
 def test_the_stats_of_more_leaves_than_lanes_on_one_core_and_on_two():
     problem = cases.stats([(3,), (32, 128)] * 2 + [(3,)] * 126, (F32,))
     arrays = cases.operands(problem)

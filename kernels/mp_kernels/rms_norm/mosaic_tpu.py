@@ -172,15 +172,22 @@ def _backward_kernel(
     def clear_dscale(columns: Any, _: None) -> None:
         dscale_sum_ref[:, columns] = jnp.zeros((dscale_sum_ref.shape[0], columns.size), F32)
 
+    # The scale's gradient is summed in two levels of about equal length, since one long chain of f32
+    # additions drifts: the running sum is emptied into the result every `period` steps.
+    period = max(math.isqrt(grid.steps * tiles.piece_rows // tiles.block_rows), 1)
+    phase = jax.lax.rem(step, period)
+
     def write_dscale(columns: Any, _: None) -> None:
-        outputs[-1][:, columns] = jnp.sum(dscale_sum_ref[:, columns], axis=0, keepdims=True)
+        so_far = jnp.where(step < period, 0.0, outputs[-1][:, columns])
+        outputs[-1][:, columns] = so_far + jnp.sum(dscale_sum_ref[:, columns], axis=0, keepdims=True)
 
     writing = pl.program_id(_PASS) == grid.passes - 1
     if problem.with_dscale:
-        pl.when(writing & (step == 0))(lambda: each_columns(clear_dscale))
+        pl.when(writing & (phase == 0))(lambda: each_columns(clear_dscale))
     _sweep(problem, tiles, row_refs, terms, factors, write)
     if problem.with_dscale:
-        pl.when(writing & (step == grid.steps - 1))(lambda: each_columns(write_dscale))
+        due = (phase == period - 1) | (step == grid.steps - 1)
+        pl.when(writing & due)(lambda: each_columns(write_dscale))
 
 
 def run(
