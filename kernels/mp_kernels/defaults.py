@@ -13,13 +13,13 @@ _GPU_KERNELS = ("triton", "mosaic_gpu")
 # H100: 6,722 for plain jnp, 6,715 with the backward kernel, 6,523 with `add_rms_norm`'s forward too.
 # `rms_norm`'s forward is one launch in XLA as well; as a kernel it makes a block of separate additions and
 # norms worse, 6,571 against 6,539. The tree ops move as much as XLA, in a few launches for all the leaves.
-_NVIDIA = dict.fromkeys(
+_NVIDIA: dict[str, tuple[str, ...]] = dict.fromkeys(
     ("rms_norm_bwd", "add_rms_norm", "add_rms_norm_bwd", "unscale_and_check", "grad_stats", "all_finite"),
     _GPU_KERNELS,
 )
 # v5e: 7,408 for plain jnp, 7,128 with the forward kernel, 7,295 with the backward too. v6e: 8,089, 7,960
 # and 8,128. XLA fuses the backward's sums into the products around it, and already takes one pass a leaf.
-_TPU = dict.fromkeys(("rms_norm", "add_rms_norm"), ("mosaic_tpu",))
+_TPU: dict[str, tuple[str, ...]] = dict.fromkeys(("rms_norm", "add_rms_norm"), ("mosaic_tpu",))
 _TPU_LANES = 128
 
 # Chip, then op: the backends to try, in order. Whatever is missing is left to XLA.

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import mp_core as mp
 from bench import model
@@ -15,6 +16,7 @@ def beside_its_baseline(target, program):
     return compiled(target, build, program, "auto"), compiled(target, build, program, BASELINE)
 
 
+@pytest.mark.slow
 @on(*GPUS, *TPUS)
 def test_a_block_under_auto_moves_no_more_bytes_than_plain_jnp(target):
     ours, plain = beside_its_baseline(target, "block")
