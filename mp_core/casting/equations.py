@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn
 from mp_core import ops
 from mp_core.casting import table
 from mp_core.casting.dataflow import Dataflow, dtype_of
+from mp_core.casting.table import Kind
 from mp_core.policy import Policy
 
 _HALF_ALGORITHMS = (lax.DotAlgorithmPreset.F16_F16_F32, lax.DotAlgorithmPreset.BF16_BF16_F32)
@@ -85,12 +86,27 @@ def run_allow_listed(eqn: JaxprEqn, operands: Sequence[Any], flow: Dataflow) -> 
         (own,) = array_dtypes
         if table.is_half(own) and all(value is None or table.literal_fits(value, own) for value in values):
             dtype = own
-    if eqn.primitive.name == "gather" and not eqn.params["unique_indices"]:
-        # Its gradient sums over repeated indices, and a half-precision sum stalls. No value changes.
-        source, indices = operands
-        (result,) = bind(eqn, [convert(source, table.widest({dtype, *traced})), indices])
+    operands = [convert(x, dtype) if i in floating else x for i, x in enumerate(operands)]
+    if any(literals[i] is None and _repeats(eqn, i) for i in floating):
+        # That operand's gradient is a sum, and a half-precision sum stalls. No value changes.
+        wide = table.widest({dtype, *traced})
+        (result,) = bind(eqn, [convert(x, wide) if i in floating else x for i, x in enumerate(operands)])
         return [convert(result, dtype)]
-    return bind(eqn, [convert(x, dtype) if i in floating else x for i, x in enumerate(operands)])
+    return bind(eqn, operands)
+
+
+def _repeats(eqn: JaxprEqn, position: int) -> bool:
+    """Whether an element of this operand may go into many elements of a floating result."""
+    name, result = eqn.primitive.name, eqn.outvars[0]
+    if name == "gather":
+        return not eqn.params["unique_indices"]
+    broadcasts = name in ("broadcast_in_dim", "tile") or table.kind_of(eqn) in (
+        Kind.PRODUCT,
+        Kind.ELEMENTWISE,
+    )
+    if not broadcasts or not table.is_floating(dtype_of(result)):
+        return False
+    return bool(eqn.invars[position].aval.size != result.aval.size)  # type: ignore[attr-defined]
 
 
 def _run_conversion(eqn: JaxprEqn, operand: Any) -> list[Any]:

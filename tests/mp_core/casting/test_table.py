@@ -130,6 +130,22 @@ def test_the_gradient_of_a_repeated_row_does_not_stall(repeat):
     np.testing.assert_array_equal(jax.jit(jax.grad(loss))(W, np.ones((1, 8), np.float32)), 4000)
 
 
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda row, rows: row + rows,
+        lambda row, rows: rows * row,
+        lambda row, rows: jnp.broadcast_to(row, rows.shape),
+        lambda row, rows: jnp.tile(row, (len(rows), 1)),
+    ],
+)
+def test_the_gradient_of_a_broadcast_is_summed_in_f32(spread):
+    fast = mp.autocast(lambda row, rows, w: spread(row @ w, rows @ w), "c=bf16")
+    assert jax.eval_shape(fast, X[:1], X, W).dtype == jnp.bfloat16
+    gradient = jax.grad(lambda *args: fast(*args).astype(jnp.float32).sum())
+    assert set(operand_dtypes("reduce_sum", gradient, X[:1], X, W)) == {"float32"}
+
+
 def test_convolution():
     def convolve(image, kernel):
         return lax.conv(image, kernel, (1, 1), "SAME")
