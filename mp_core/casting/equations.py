@@ -41,6 +41,16 @@ def run_as_traced(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return bind(eqn, restore(operands, eqn.invars))
 
 
+def run_our_op(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Our ops take half-precision operands as they come, but a residual's dtype is also that of the sum."""
+    names = getattr(eqn.params["op"], "operands", ())
+    operands = list(operands)
+    if "residual" in names:
+        position = names.index("residual")
+        operands[position] = convert(operands[position], dtype_of(eqn.invars[position]))
+    return bind(eqn, operands)
+
+
 def run_dot(eqn: JaxprEqn, operands: Sequence[Any], policy: Policy) -> list[Any]:
     params = eqn.params
     # A dot algorithm spells out the dtypes that its author wants. These two are what our op does anyway.

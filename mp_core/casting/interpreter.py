@@ -71,7 +71,7 @@ class Interpreter:
         if SETTLED in str(eqn.source_info.name_stack):
             return equations.run_as_traced(eqn, operands)
         if is_op(eqn):
-            return equations.bind(eqn, operands)
+            return equations.run_our_op(eqn, operands)
         kind = table.kind_of(eqn)
         if kind is Kind.DOT:
             return equations.run_dot(eqn, operands, self.policy)

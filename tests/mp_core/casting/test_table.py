@@ -146,6 +146,13 @@ def test_the_gradient_of_a_broadcast_is_summed_in_f32(spread):
     assert set(operand_dtypes("reduce_sum", gradient, X[:1], X, W)) == {"float32"}
 
 
+def test_a_residual_traced_in_f32_gives_an_f32_sum():
+    def total(x, w):
+        return mp.add_rms_norm(x * 1e5, x @ w)[1]
+
+    assert_accurate(jax.jit(mp.autocast(total, "c=f16"))(X, W), X * 1e5 + X @ W, bound=1e-5)
+
+
 def test_convolution():
     def convolve(image, kernel):
         return lax.conv(image, kernel, (1, 1), "SAME")
