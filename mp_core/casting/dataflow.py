@@ -72,6 +72,7 @@ class Dataflow:
     def __init__(self, jaxpr: Any, boundary: Boundary) -> None:
         self._literals: dict[Var, float | None] = dict(zip(jaxpr.invars, boundary.literals, strict=True))
         self._origins: dict[Var, object] = dict(zip(jaxpr.invars, boundary.origins, strict=True))
+        self._expressions: dict[object, Var] = {}
         self._uses = _find_uses(jaxpr, boundary.uses)
         for eqn in jaxpr.eqns:
             if len(eqn.outvars) == 1 and eqn.invars:
@@ -122,6 +123,12 @@ class Dataflow:
                 self._literals[result] = _comparable(_FOLDS[name](*literals))
         elif len(arrays) == 1 and name in ("mul", "div", "neg", "abs"):
             self._origins[result] = self.origin(arrays[0])
+        elif kind is not None:
+            # `(h - 1) * (h - 1)` is a square too, though each factor is traced as an equation of its own.
+            terms = [self.origin(a) if x is None else (x,) for a, x in zip(eqn.invars, literals, strict=True)]
+            # Each call makes new parameters for a nested jaxpr. Taking two for one only widens a product.
+            params = eqn.params.get("name") if kind is Kind.NESTED else repr(eqn.params)
+            self._origins[result] = self._expressions.setdefault((name, params, *terms), result)
 
 
 def _comparable(value: Any) -> float:
