@@ -20,7 +20,7 @@ class Use(enum.Flag):
 
     NONE = 0
     SUM = enum.auto()
-    LOGARITHM = enum.auto()
+    POLE = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +101,7 @@ class Dataflow:
         """Whether this allow-listed equation is one of the table's exceptions."""
         kind, use = table.kind_of(eqn), self._uses[eqn.outvars[0]]
         if kind is Kind.SQUASH:
-            return Use.LOGARITHM in use
+            return Use.POLE in use
         if kind is not Kind.PRODUCT:
             return False
         left, right = eqn.invars
@@ -157,11 +157,13 @@ def _operand_uses(eqn: JaxprEqn, result_uses: Sequence[Use]) -> list[Use]:
     use = Use.NONE
     if name in table.SUMS or (kind is Kind.DOT and not table.is_matrix_product(eqn)):
         use = Use.SUM
-    elif name in table.LOGARITHMS:
-        use = Use.LOGARITHM
+    elif name in table.POLES:
+        use = Use.POLE
     elif kind in table.ALLOW_LIST and kind is not Kind.SQUASH:
         for result_use in result_uses:
             use |= result_use
+    if name == "div":
+        return [use, use | Use.POLE]
     return [use] * len(eqn.invars)
 
 

@@ -16,8 +16,8 @@ class Kind(enum.Enum):
     DOT = "dot"  # compute-dtype operands, through mp.dot_general
     CONVOLUTION = "convolution"  # compute-dtype operands
     # The next five are the allow-list: half precision if all their arrays are, and their literals fit.
-    PRODUCT = "product"  # unless it is a square, divides by an array, or feeds a sum or a logarithm
-    SQUASH = "squash"  # unless it feeds a logarithm
+    PRODUCT = "product"  # unless it is a square, divides by an array, or feeds a sum or a pole
+    SQUASH = "squash"  # unless it feeds a pole
     ELEMENTWISE = "elementwise"
     VIEW = "view"  # every element is one of its only operand's, so a literal stays a literal
     MOVEMENT = "movement"
@@ -44,7 +44,8 @@ OP_TABLE: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for na
 ALLOW_LIST = frozenset({Kind.PRODUCT, Kind.SQUASH, Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVEMENT})
 
 SUMS = frozenset({"reduce_sum", "cumsum", "reduce_window_sum", "scatter-add", "psum", "psum_invariant"})
-LOGARITHMS = frozenset({"log", "log1p", "log2"})
+# Like a division, these turn an operand that was rounded onto 0 or 1 into an infinity.
+POLES = frozenset({"log", "log1p", "log2", "rsqrt", "atanh", "erf_inv"})
 
 # A literal this far inside the normal range leaves room for the arithmetic that it takes part in. In f16 that
 # is about 1e-3 to 4e3: attention's 1/8 follows its operand, an epsilon of 1e-5 or a mask of -1e4 does not.

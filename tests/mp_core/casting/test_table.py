@@ -158,6 +158,15 @@ def test_a_residual_traced_in_f32_gives_an_f32_sum():
     assert_accurate(jax.jit(mp.autocast(total, "c=f16"))(X, W), X * 1e5 + X @ W, bound=1e-5)
 
 
+def test_a_squash_does_not_saturate_before_a_pole():
+    def poles(x, w):
+        h = x @ w
+        return 1 / (1 - jax.nn.sigmoid(h)), jnp.arctanh(jnp.tanh(h / 2)), lax.rsqrt(1 - jnp.tanh(h / 2))
+
+    x, w = np.full((2, 2), 4.5, np.float32), np.ones((2, 2), np.float32)
+    np.testing.assert_allclose(jax.jit(mp.autocast(poles, "c=f16"))(x, w), jax.jit(poles)(x, w), rtol=2e-3)
+
+
 def test_convolution():
     def convolve(image, kernel):
         return lax.conv(image, kernel, (1, 1), "SAME")
