@@ -99,7 +99,14 @@ def _call(interpreter: Interpreter, call: tuple[Function, Any, Any]) -> Any:
         fn, args, kwargs = inner_call = jax.tree.unflatten(treedef, [copies[key] for key in keys])
         variables = {key: copy for key, copy in copies.items() if _is_variable(copy)}
         before = {key: variable.get_raw_value() for key, variable in variables.items()}
-        result = fn(*args, **kwargs)
+        try:
+            result = fn(*args, **kwargs)
+        except getattr(sys.modules.get("flax.errors"), "TraceContextError", ()) as error:
+            error.add_note(
+                "autocast writes back the NNX variables of fn itself and of its arguments. Pass the module "
+                "as an argument, and not in a closure; a module with pytree=False needs with_policy."
+            )
+            raise
         if variables:
             _refuse_new_variables(inner_call, list(variables.values()))
         after = {key: variable.get_raw_value() for key, variable in variables.items()}

@@ -230,3 +230,9 @@ def test_training_steps_are_traced_once_and_the_model_pickles():
 
 def test_an_abstract_model_gets_the_param_dtype():
     assert with_policy(nnx.eval_shape(linear), "bf16").kernel.dtype == jnp.bfloat16
+
+
+def test_autocast_says_how_to_pass_a_module_that_fn_closes_over():
+    count = nnx.BatchStat(np.zeros(2, np.float32))
+    with pytest.raises(Exception, match="Pass the module as an argument"):
+        mp.autocast(lambda x: count.set_value(x), "c=f16")(np.ones(2, np.float32))
