@@ -22,6 +22,7 @@ ON_THE_CHIP = PROBLEMS | {
     "matmul both transposed": cases.matmul(128, 256, 128, transpose_a=True, transpose_b=True, dtype=F16),
     "matmul of one row": cases.matmul(1, 64, 576, batch=5),
     "matmul of short depth": cases.matmul(64, 320, 3, batch=2, transpose_a=True, out_dtype=F32, **GELU),
+    "add norm in pairs": cases.norm(24, 64, F16, residual_dtype=F16),
     "backward 128": cases.norm_backward(5 * 32, 128, F32),
     "backward read twice by warps": cases.norm_backward(8, 8192 + 16),
     "unscale of like leaves": cases.unscale([(4096,), (256,), (8192 + 256,)] * 2, (F32,), in_place=(True,)),

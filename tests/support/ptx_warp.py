@@ -142,7 +142,10 @@ class Warp:
             self.put(name, column)
 
     def _elementwise(self, i):
-        self.put(i.args[0], _ELEMENTWISE[i.op[0]](*self.sources(i)))
+        if not i.op[-1].endswith("x2"):
+            return self.put(i.args[0], _ELEMENTWISE[i.op[0]](*self.sources(i)))
+        pairs = [self.get(operand, U32).view(TYPES[i.op[-1][:-2]]) for operand in i.args[1:]]
+        return self.put(i.args[0], _ELEMENTWISE[i.op[0]](*pairs).view(U32))
 
     def do_bra(self, i):
         self.counters[self.active] = self.code.labels[i.args[0]]
