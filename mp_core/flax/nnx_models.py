@@ -1,8 +1,9 @@
 """`with_policy` for Flax NNX."""
 
+import collections
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from flax import nnx
 
 from mp_core import ops
 from mp_core.casting import autocast
+from mp_core.casting.table import widest
 from mp_core.flax import layers
 from mp_core.modules import calls, subclasses
 from mp_core.modules.calls import Role
@@ -30,21 +32,38 @@ def with_policy(model: Any, policy: Policy | None, rules: Mapping[Any, Any] | No
     # Rules hold the caller's instances, so we match on the model and make the changes on its copy.
     chosen: dict[int, tuple[Any, Setting]] = {}
 
+    # A module that is shared has several paths, and the best rule for any of them wins.
+    paths: dict[int, list[Path]] = collections.defaultdict(list)
+    for path, module in _descendants(model, (), (id(model),)):
+        paths[id(module)].append(path)
+    root = matcher.match([()], model) or Setting(policy)
+
     def visit(module: Any, twin: Any, path: Path, setting: Setting, ancestors: tuple[int, ...]) -> None:
-        # A module that is shared has several paths, and a rule may name any of them.
-        if id(twin) not in chosen or setting.named:
+        # Between two parents, the one that has a rule decides.
+        if id(twin) not in chosen or chosen[id(twin)][1] == root.inherited():
             chosen[id(twin)] = twin, setting
         twins = dict(_members(twin))
-        for keys, child in _members(module):
-            if isinstance(child, nnx.Module) and id(child) not in ancestors:
-                below = subclasses.settle(matcher, path + keys, child, path, setting, keep_earlier)
-                visit(child, twins[keys], path + keys, below, (*ancestors, id(child)))
+        for keys, child in _children(module, ancestors):
+            below = subclasses.settle(matcher, path + keys, child, path, setting, keep_earlier)
+            below = matcher.match(paths[id(child)], child) or below
+            visit(child, twins[keys], path + keys, below, (*ancestors, id(child)))
 
-    visit(model, copy, (), matcher.match([()], model) or Setting(policy), (id(model),))
+    visit(model, copy, (), root, (id(model),))
     matcher.check_all_used()
+    _store_parameters(chosen.values())
     for module, setting in chosen.values():
         _adopt(module, setting)
     return copy
+
+
+def _children(module: Any, ancestors: tuple[int, ...]) -> list[tuple[Path, Any]]:
+    return [(keys, x) for keys, x in _members(module) if isinstance(x, nnx.Module) and id(x) not in ancestors]
+
+
+def _descendants(module: Any, path: Path, ancestors: tuple[int, ...]) -> Iterator[tuple[Path, Any]]:
+    for keys, child in _children(module, ancestors):
+        yield path + keys, child
+        yield from _descendants(child, path + keys, (*ancestors, id(child)))
 
 
 def _is_member(node: Any) -> bool:
@@ -62,11 +81,19 @@ def _members(module: Any) -> Iterator[tuple[Path, Any]]:
             yield subclasses.path_of(keys), node
 
 
+def _store_parameters(modules: Iterable[tuple[Any, Setting]]) -> None:
+    """A parameter that is tied between modules is converted once, to a dtype that serves them all."""
+    wanted: dict[int, tuple[Any, list[Any]]] = {}
+    for module, setting in modules:
+        dtype = subclasses.storage_dtype(setting)
+        for _, member in _members(module):
+            if isinstance(member, nnx.Param) and dtype is not None:
+                wanted.setdefault(id(member), (member, []))[1].append(jnp.dtype(dtype))
+    for param, dtypes in wanted.values():
+        param.set_raw_value(subclasses.stored(param.get_raw_value(), widest(dtypes)))
+
+
 def _adopt(module: Any, setting: Setting) -> None:
-    dtype = subclasses.storage_dtype(setting)
-    for _, member in _members(module):
-        if isinstance(member, nnx.Param) and dtype is not None:
-            member.set_raw_value(subclasses.stored(member.get_raw_value(), dtype))
     _cast_cache(module, setting.policy or current_policy())
     object.__setattr__(module, "__class__", _subclass(subclasses.original_class(module), setting))
 

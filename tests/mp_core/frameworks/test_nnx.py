@@ -236,3 +236,32 @@ def test_autocast_says_how_to_pass_a_module_that_fn_closes_over():
     count = nnx.BatchStat(np.zeros(2, np.float32))
     with pytest.raises(Exception, match="Pass the module as an argument"):
         mp.autocast(lambda x: count.set_value(x), "c=f16")(np.ones(2, np.float32))
+
+
+class Scale(nnx.Module):
+    def __init__(self):
+        self.factor = nnx.Param(np.full(8, 1.001, np.float32))
+
+
+class Pair(nnx.Module):
+    def __init__(self, first, second):
+        self.first, self.second = first, second
+
+
+@pytest.mark.parametrize("path", ["first", "second"])
+def test_a_rule_for_any_path_of_a_shared_module_holds(path):
+    layer = Scale()
+    assert (
+        with_policy(Pair(layer, layer), "f16", {Scale: "bf16", path: "f32"}).first.factor.dtype == jnp.float32
+    )
+    block = Pair(layer, None)
+    assert with_policy(Pair(block, block), "f16", {path: "f32"}).first.first.factor.dtype == jnp.float32
+
+
+@pytest.mark.parametrize("path", ["first", "second"])
+def test_a_tied_parameter_is_stored_in_the_wider_dtype_unrounded(path):
+    plain = Pair(Scale(), Scale())
+    plain.second.factor = plain.first.factor
+    model = with_policy(plain, "bf16", {path: "f32"})
+    assert model.first.factor is model.second.factor
+    np.testing.assert_array_equal(model.first.factor[...], plain.first.factor[...], strict=True)
