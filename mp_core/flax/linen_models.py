@@ -19,6 +19,7 @@ from mp_core.rules import Path, parse_rules
 
 # jit knows nothing of interceptors, and a function traced under other rules must be traced again.
 _cache_key = jax.make_user_context(None)
+_REWRITES_A_WEIGHT = ("_l2_normalize", "_spectral_normalize")
 
 
 def with_policy(model: Any, policy: Policy | None, rules: Mapping[Any, Any] | None) -> Any:
@@ -127,6 +128,10 @@ def _treatment(
     if isinstance(module, nn.Dense | nn.DenseGeneral) and layers.has_default_product(module):
         dense = layers.DenseHooks(policy, fuse_bias=function is nn.Dense.__call__)
         return Role.STORED, {"promote_dtype": dense.promote, "dot_general": dense.dot_general}, next_fun
+    if isinstance(module, nn.WeightNorm | nn.SpectralNorm) and context.method_name in _REWRITES_A_WEIGHT:
+        # At init, what this returns is stored in the weight's place.
+        dtype = args[-1].dtype if module.is_initializing() else None
+        return Role.NORM, {"dtype": dtype}, next_fun
     if isinstance(module, nn.Embed):
         return (
             Role.STORED,

@@ -251,3 +251,12 @@ def test_mistakes():
         with_policy(Pair, "c=f16")
     with pytest.raises(ValueError, match="already bound"):
         with_policy(Pair().bind({}), "c=f16")
+
+
+@pytest.mark.parametrize(
+    ("norm", "options"), [(nn.WeightNorm, {}), (nn.SpectralNorm, {"update_stats": True})]
+)
+def test_a_normalised_weight_is_stored_in_the_param_dtype(norm, options):
+    model = with_policy(norm(nn.Dense(4)), "bf16")
+    params = jax.eval_shape(lambda: model.init(KEY, np.ones((2, 8), np.float32), **options))["params"]
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(params)} == {"bfloat16"}
