@@ -104,6 +104,8 @@ def loss_scaled(
         inner_state = optimizer.init(widen_f16(params))
         if _states_in(inner_state):
             raise ValueError("loss_scaled: inner is loss-scaled already. Wrap it once, on the outside.")
+        # Lookahead keeps two copies of the parameters, and takes gradients for one.
+        params = params.fast if isinstance(params, optax.LookaheadParams) else params
         paths = inexact_paths(params)
         return LossScaledState(
             # A copy, so that donating this state doesn't take the next `init`'s scale with it.

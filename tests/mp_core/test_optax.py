@@ -300,3 +300,11 @@ def test_a_missing_optax_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "mp_core.optax")
     with pytest.raises(ImportError, match=r"mp-kernels\[optax\]"):
         importlib.import_module("mp_core.optax")
+
+
+def test_lookahead_takes_gradients_for_its_fast_parameters():
+    tx = mpo.loss_scaled(optax.lookahead(optax.sgd(0.5), 2, 0.5), mp.StaticLossScale(4.0))
+    ones = np.ones(2, np.float32)
+    params = optax.LookaheadParams(fast=ones, slow=ones)
+    updates, _ = jax.jit(lambda params: tx.update(4 * ones, tx.init(params), params))(params)
+    np.testing.assert_array_equal(updates, [-0.5 * ones, 0 * ones])
