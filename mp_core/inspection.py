@@ -99,7 +99,9 @@ def _equations(fn: Callable[..., Any], args: Sequence[Any]) -> Iterator[JaxprEqn
             next(remaining) if is_traced else leaf for leaf, is_traced in zip(leaves, traced, strict=True)
         ]
         return [
-            leaf for leaf in jax.tree.leaves(fn(*structure.unflatten(filled))) if isinstance(leaf, jax.Array)
+            leaf
+            for leaf in jax.tree.leaves(fn(*jax.tree.unflatten(structure, filled)))
+            if isinstance(leaf, jax.Array)
         ]
 
     arrays = [leaf for leaf, is_traced in zip(leaves, traced, strict=True) if is_traced]
@@ -113,8 +115,12 @@ def _walk(jaxpr: Any) -> Iterator[JaxprEqn]:
             yield from _walk(inner)
 
 
+def _operands(eqn: JaxprEqn) -> list[Any]:
+    return [v.aval for v in eqn.invars]
+
+
 def _placement(eqn: JaxprEqn, chip: chips.Chip) -> partition.Placement:
-    avals = [v.aval for v in eqn.invars]
+    avals = _operands(eqn)
     with eqn.ctx.manager:
         mesh = partition.mesh_of(avals)
     return partition.place(eqn.params["op"], avals, chip, mesh, 1 if mesh.empty else mesh.size)
@@ -127,13 +133,13 @@ def _op_row(eqn: JaxprEqn, chip: chips.Chip) -> Row:
     tiles = " ".join(f"{name}={value}" for name, value in fields.items())
     with eqn.ctx.manager:
         # As the arithmetic sees them: a product's factors are cast inside the op.
-        plain = [jax.ShapeDtypeStruct(v.aval.shape, v.aval.dtype) for v in eqn.invars]
+        plain = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in _operands(eqn)]
         operands = jax.eval_shape(op.prepare, *plain)
     return _row(eqn, op.name, choice.backend, choice.reason, operands, tiles)
 
 
 def _dot_row(eqn: JaxprEqn) -> Row:
-    operands = [v.aval for v in eqn.invars]
+    operands = _operands(eqn)
     dtypes = " × ".join(str(aval.dtype) for aval in operands)
     backward = "transpose(" in str(eqn.source_info.name_stack)
     return _row(

@@ -303,7 +303,7 @@ class _InexactLeaves:
         self.ranks = tuple(leaf.ndim for leaf in self.arrays)
 
     def rebuild(self, inexact: Sequence[Any], others: Sequence[Any]) -> Any:
-        return self._structure.unflatten(replaced(others, self._places, inexact))
+        return jax.tree.unflatten(self._structure, replaced(others, self._places, inexact))
 
 
 def _all_clear(flag: jax.Array, axis_name: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """What is private in JAX, or differs between its versions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,13 +10,20 @@ from jax.extend.core import Primitive
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__)
 # A CPU loop that updates a slice of a bf16 array converts all of it to f32 and back on every step.
 CPU_LOOPS_WIDEN_BF16 = JAX_VERSION < (0, 11)
-# The CPU's GEMM rounds its f32 sums to bf16 as it writes them. Before, asking for f32 was the faster way.
-CPU_GEMM_WRITES_BF16 = JAX_VERSION >= (0, 11)
+# On the CPU, bf16 × bf16 = f32 raises UNIMPLEMENTED at run time once XLA has folded a transpose into it.
+CPU_FAILS_ON_MIXED_DOTS = JAX_VERSION < (0, 11)
 
 
 def require_devices_for_lowering(primitive: Primitive) -> None:
     """Have JAX tell this primitive's lowering rule the real devices, as `custom_partitioning` needs."""
     prim_requires_devices_during_lowering.add(primitive)
+
+
+def jit_for_primitive(apply: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Jits a primitive's eager call. Unmarked, `jax.debug_nans` would run it again without end."""
+    apply.__name__ = apply.__qualname__ = name
+    apply._apply_primitive = True  # type: ignore[attr-defined]
+    return jax.jit(apply)
 
 
 def is_donated(value: Any) -> bool:

@@ -202,11 +202,18 @@ def explicit_spec(aval: Any) -> PartitionSpec | None:
     return aval.sharding.spec if aval.sharding.mesh.explicit_axes else None
 
 
-def broadcast_like(value: jax.Array, model: jax.Array) -> jax.Array:
-    sharding = jax.typeof(model).sharding
-    return jnp.broadcast_to(
-        value, model.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None
-    )
+def aligned(value: jax.Array, model: Any) -> jax.Array:
+    """`value`, sharded so that it broadcasts against an array of the type `model`."""
+    if explicit_spec(model) is None:
+        return value
+    entries = zip(_entries(model.sharding.spec, model.ndim), value.shape, model.shape, strict=True)
+    spec = _partition_spec(tuple(axes if size == full else () for axes, size, full in entries))
+    return jax.sharding.reshard(value, NamedSharding(model.sharding.mesh, spec))
+
+
+def broadcast_like(value: jax.Array, model: Any) -> jax.Array:
+    sharding = None if explicit_spec(model) is None else model.sharding
+    return jnp.broadcast_to(aligned(value, model), model.shape, out_sharding=sharding)
 
 
 def mode_of(mesh: AbstractMesh, devices: int | None) -> Mode:

@@ -46,7 +46,7 @@ def is_op(eqn: JaxprEqn) -> bool:
 def _bind(op: Op, request: Request, *args: jax.Array) -> Arrays:
     mesh = partition.mesh_of([jax.typeof(arg) for arg in args])
     device = mesh.abstract_device
-    may_be_gpu = device is None or device.platform == "gpu" or request.interpret
+    may_be_gpu = request.interpret or (mesh.empty if device is None else device.platform == "gpu")
     needs_devices = request.backend != "jnp" and may_be_gpu and (mesh.empty or bool(mesh.auto_axes))
     return _PRIMITIVES[needs_devices, op.independent_operands].bind(*args, op=op, request=request)
 
@@ -57,11 +57,7 @@ def _caller(request: Request) -> Callable[..., Arrays]:
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(op: Op, request: Request) -> Callable[..., Arrays]:
-    def apply(*args: jax.Array) -> Arrays:
-        return _bind(op, request, *args)
-
-    apply.__name__ = op.name
-    return jax.jit(apply)
+    return compat.jit_for_primitive(lambda *args: _bind(op, request, *args), op.name)
 
 
 def _impl(*args: jax.Array, op: Op, request: Request) -> Arrays:

@@ -10,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mp_core as mp
+from mp_kernels.unscale import reference
+from mp_kernels.unscale.formulas import norm_from_sums
 from tests.support import oracles
 from tests.support.accuracy import assert_accurate, f64, normal
 from tests.support.backends import BF16, F16, F32, WITH_F16, over
@@ -102,6 +104,13 @@ def test_the_norm_neither_overflows_nor_underflows(backend):
         tree = [(f64(x) * size).astype(F32) for x in (leaf, leaf[0])]
         assert_accurate(fn(tree).norm, np.sqrt(sum((f64(x) ** 2).sum() for x in tree)))
         assert_accurate(fn(np.float32(size)).norm, size)
+
+
+def test_the_norm_in_the_jnp_form_that_accelerators_get():
+    norm = jax.jit(lambda leaf: norm_from_sums(reference.stats(leaf, jnp.ones((), F32))[1]))
+    for size in 10.0 ** np.arange(-32, 37, 4):
+        assert_accurate(norm(np.float32(size)), size)
+        assert_accurate(norm(np.full(4, size, F32)), 2 * size)
 
 
 @over()

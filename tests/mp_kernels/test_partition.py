@@ -346,3 +346,22 @@ def test_explain_reads_shardings_from_the_arguments():
     # The limit on size is a shard's.
     assert row(EXPLICIT, P("data"), "h100", "triton", (2**19, 4096)).backend == "triton"
     assert row(EXPLICIT, P(), "h100", "triton", (2**19, 4096)).backend == "jnp"
+
+
+def test_a_bias_may_be_split_along_the_rows_axis():
+    args = normal(0, (8, 16), F32), normal(1, (16, 4), F32), normal(2, (4,), F32)
+
+    def loss(x, w, bias):
+        return jax.jvp(lambda bias: mp.linear(x, w, bias, activation="gelu"), (bias,), (bias,))[1].sum()
+
+    mesh, fn = make_mesh(EXPLICIT), jax.grad(loss, (1, 2))
+    for sharded, alone in zip(run(mesh, fn, args, (P("data"),) * 3)[0], jax.jit(fn)(*args), strict=True):
+        assert sharded_as(sharded, mesh, P("data"))
+        assert_accurate(sharded, alone, bound=3e-3)
+
+
+@pytest.mark.parametrize("kind", [EXPLICIT, AUTO])
+def test_export_for_a_mesh_without_devices(kind):
+    mesh = jax.sharding.AbstractMesh((8,), ("data",), (kind,))
+    x = jax.ShapeDtypeStruct((8, 16), BF16, sharding=NamedSharding(mesh, P("data")))
+    assert jax.export.export(jax.jit(mp.rms_norm), platforms=["cuda"])(x).nr_devices == 8

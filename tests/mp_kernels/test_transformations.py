@@ -287,3 +287,14 @@ def test_export_with_a_symbolic_batch_for_every_platform(backend):
     actual, finite = exported.call(x, w)
     assert finite
     assert_accurate(actual, jax.jit(fn)(x, w)[0], bound=BOUNDS["float16"])
+
+
+def test_the_gradient_of_the_global_norm():
+    x = normal(0, (3, 8), F32)
+    for size in (1e-3, 1.0, 1e6):
+        assert_accurate(jax.grad(lambda x: mp.grad_stats(x).norm)(x * size), f64(x) / np.linalg.norm(f64(x)))
+
+
+def test_debug_nans_names_the_op():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="rms_norm"):
+        mp.rms_norm(np.zeros(4, F32), eps=0)

@@ -71,19 +71,25 @@ class Dot(Op):
     def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
         # These GEMMs sum in f32 and round as they write. Asking one for f32 would cost a second pass to
         # round, so that is done only where something comes between the sum and the rounding.
-        on_cpu = (BF16,) if platform == "cpu" and compat.CPU_GEMM_WRITES_BF16 else ()
-        rounds = self.compute in ((BF16, F16) if platform in ("cuda", "tpu") else on_cpu)
-        if rounds and self.out_dtypes[0] == self.compute and not split_sums and not self._has_epilogue:
-            return self._in_jnp(args, self.compute)
-        return self.reference(*args)
+        rounds = self.compute in {"cuda": (BF16, F16), "tpu": (BF16, F16), "cpu": (BF16,)}.get(platform, ())
+        direct = rounds and self.out_dtypes[0] == self.compute and not split_sums and not self._has_epilogue
+        return self._in_jnp(args, self.compute if direct else self._sum_dtype, platform=platform)
 
-    def _in_jnp(self, args: Arrays, sum_dtype: np.dtype, sharding: Any = None) -> Arrays:
+    def _in_jnp(
+        self, args: Arrays, sum_dtype: np.dtype, sharding: Any = None, platform: str | None = None
+    ) -> Arrays:
         a, b, *bias = self.prepare(*args)
+        mixed = self.compute == BF16 != sum_dtype
+        if mixed and compat.CPU_FAILS_ON_MIXED_DOTS and (platform or jax.default_backend()) == "cpu":
+            # The same products, as XLA would form them for `jnp.matmul`. This rounding can't be dropped.
+            a, b = (jax.lax.reduce_precision(x.astype(F32), 8, 7) for x in (a, b))
         sums = reference.product(a, b, (self.lhs, self.rhs, self.result), self.precision, sum_dtype, sharding)
         return self._finish(sums, bias)
 
     def _finish(self, sums: jax.Array, bias: Arrays) -> Arrays:
-        spread = None if self.bias is None else reference.spread(bias[0], self.bias, self.result)
+        spread = None
+        if self.bias is not None:
+            spread = partition.aligned(reference.spread(bias[0], self.bias, self.result), jax.typeof(sums))
         return reference.epilogue(sums, spread, self.activation, self.out_dtypes)
 
     @property
@@ -219,11 +225,12 @@ class Dot(Op):
         elif is_live(da) or is_live(db):
             terms += call(bare, *((da, b) if is_live(da) else (a, db)))
         if moves_bias:
-            spread = reference.spread(tangents[2].astype(self._sum_dtype), self.bias, self.result)
-            terms.append(partition.broadcast_like(spread, y))
+            spread = reference.spread(tangents[2].astype(self._sum_dtype), self.bias or (), self.result)
+            terms.append(partition.broadcast_like(spread, jax.typeof(y)))
         tangent = functools.reduce(jnp.add, terms)
         if slope:
-            tangent = _times_slope(tangent, slope[0])
+            times = TimesSlope(name=f"{self.name}_jvp", out_dtypes=(tangent.dtype,), axes=self.result)
+            (tangent,) = call(times, tangent, slope[0])
         return [y], [tangent.astype(y.dtype)]
 
     def transpose(self, call: Call, cotangents: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
@@ -288,10 +295,18 @@ class DotTangent(Op):
         ]
 
 
-# Rematerialised, or the backward pass would keep the f32 copy of the slope.
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def _times_slope(tangent: jax.Array, slope: jax.Array) -> jax.Array:
-    return tangent * slope.astype(tangent.dtype)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TimesSlope(Op):
+    """A tangent times the slope. As an op, it has the backward pass keep the slope and not its f32 copy."""
+
+    axes: Axes
+
+    def labels(self) -> Labels:
+        return Labels((self.axes, self.axes), (self.axes,))
+
+    def reference(self, *args: jax.Array) -> Arrays:
+        tangent, slope = args
+        return [tangent * slope.astype(tangent.dtype)]
 
 
 def _at_most_f32(dtype: np.dtype) -> np.dtype:

@@ -33,7 +33,7 @@ def block_rows(rows: int, width: int) -> int | None:
 def in_blocks(
     fn: Callable[..., Arrays], operands: Arrays, block: int, dtypes: Sequence[np.dtype], with_sum: bool
 ) -> Arrays:
-    """`fn` of `[rows, width]` operands. It returns rows of each of `dtypes`, then `with_sum` an f32 `[width]`."""
+    """`fn` of `[rows, width]` operands. It gives rows in each of `dtypes`; then, `with_sum`, an f32 row."""
     rows, width = operands[0].shape
     carried = [np.dtype(np.uint16) if d == BF16 and compat.CPU_LOOPS_WIDEN_BF16 else d for d in dtypes]
 

@@ -1,5 +1,7 @@
 """The arithmetic that the reference and every kernel share."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,15 +20,20 @@ def magnitude(values: jax.Array) -> jax.Array:
 
 
 def scaled_squares(magnitudes: jax.Array) -> list[jax.Array]:
-    # Without the `abs`, XLA may turn (x c)(x c) into (x x)(c c), which is the overflow that c is to avoid.
-    shifted = [magnitudes if shift == 1 else jnp.abs(magnitudes * shift) for shift in SHIFTS]
+    # The `where` changes no value. It keeps XLA from turning (x c)(x c) into (x x)(c c), which overflows.
+    positive = magnitudes > 0
+    shifted = [magnitudes if c == 1 else jnp.where(positive, magnitudes * c, magnitudes) for c in SHIFTS]
     return [value * value for value in shifted]
 
 
 def norm_from_sums(sums: jax.Array) -> jax.Array:
     """The L2 norm, from the three sums of `scaled_squares`."""
-    down, plain, up = (jnp.sqrt(sums[i]) / shift for i, shift in enumerate(SHIFTS))
-    return jnp.where(sums[1] < _SMALLEST_TRUSTED_SUM, up, jnp.where(sums[1] < jnp.inf, plain, down))
+
+    def in_range(down: Any, plain: Any, up: Any) -> jax.Array:
+        return jnp.where(sums[1] < _SMALLEST_TRUSTED_SUM, up, jnp.where(sums[1] < jnp.inf, plain, down))
+
+    # Chosen before the root is taken, whose derivative at a sum that underflowed is infinite.
+    return jnp.sqrt(in_range(*sums)) * in_range(*(np.float32(1 / shift) for shift in SHIFTS))
 
 
 def rounds_to_infinity(dtype: np.dtype) -> float:

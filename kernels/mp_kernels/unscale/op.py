@@ -148,7 +148,7 @@ class Stats(_Tree):
         if not shards.axes(0):
             return peaks, sums, flag
         # A leaf that is not split along one of these axes would be counted once for each of its copies.
-        shares = np.float32([[1 / shards.copies(i + 1, 1)] for i in range(len(self.ranks))])
+        shares = np.array([[1 / shards.copies(i + 1, 1)] for i in range(len(self.ranks))], np.float32)
         sums = sums * jnp.broadcast_to(shares, sums.shape)
         return jax.lax.pmax(peaks, shards.axes(0)), shards.sum(sums, 1), shards.sum(flag, 2)
 
