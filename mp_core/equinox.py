@@ -85,8 +85,14 @@ def _call(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, An
         role, method = Role.STORED, functools.partial(_linear, module, policy)
     elif function is eqx.nn.RMSNorm.__call__:
         role, method = Role.FUSED_NORM, functools.partial(_rms_norm, module, policy)
+    elif function in (eqx.nn.Conv.__call__, eqx.nn.ConvTranspose.__call__):
+        own = {
+            "weight": calls.cast(module.weight, policy.compute_dtype),
+            "bias": calls.cast(module.bias, None),
+        }
+        role, method = Role.BIASED, subclasses.instance(cls, vars(module) | own)
     else:
-        role = Role.NORM if calls.is_norm(module) else Role.PLAIN
+        role = Role.NORM if calls.is_norm(module) or function is eqx.nn.PReLU.__call__ else Role.PLAIN
         role = Role.STORED if function is eqx.nn.Embedding.__call__ else role
         view = jax.tree.map(
             lambda node: calls.cast_parameters(node, policy, role, _OPAQUE),

@@ -1,6 +1,7 @@
 """Policies for Haiku functions."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ with needs_extra("haiku"):
 __all__ = ["with_policy"]
 
 _CARRY = Carry(1, ("prev_state", "state"), 1)
+_BIASED_CALLS = [cls.__call__ for cls in (hk.ConvND, hk.ConvNDTranspose, hk.DepthwiseConv2D)]
 
 
 def with_policy(
@@ -115,6 +117,8 @@ class _Run(Session):
         if innermost_session() is not self:
             return value
         role = self._roles[id(module)] if self.running(id(module)) else _role(module)
+        if role is Role.BIASED:
+            role = Role.NORM if context.full_name.endswith("/b") else Role.PLAIN
         return calls.cast_parameters(value, self._setting_of(module).resolve(), role)
 
     def _construct(self, module: Any, init: Callable[[], Any]) -> Any:
@@ -148,8 +152,11 @@ class _Run(Session):
 def _role(module: Any) -> Role:
     if isinstance(module, hk.ExponentialMovingAverage | hk.EMAParamsTree):
         return Role.STATISTIC
-    if calls.is_norm(module):
+    method = inspect.getattr_static(module, "__call__", None)
+    if calls.is_norm(module) or method is hk.Bias.__call__:
         return Role.NORM
+    if method in _BIASED_CALLS:
+        return Role.BIASED
     return Role.STORED if type(module) is hk.Embed else Role.PLAIN
 
 

@@ -55,6 +55,13 @@ class DenseHooks:
         return product if self._bias is None else calls.cast(product, None)
 
 
+def promote_all_but_bias(
+    policy: Policy, inputs: Any, kernel: Any, bias: Any, **_: Any
+) -> tuple[Any, Any, Any]:
+    inputs, kernel = calls.cast((calls.dense_input(inputs, policy), kernel), policy.compute_dtype)
+    return inputs, kernel, calls.cast(bias, None)
+
+
 def can_fuse_norm(layer: Any, x: Any, mask: Any = None) -> bool:
     """Whether this call of an RMSNorm is the one that `rms_norm` computes."""
     if mask is not None or layer.axis_name is not None or not calls.is_floating_array(x) or x.ndim == 0:

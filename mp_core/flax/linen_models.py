@@ -19,6 +19,7 @@ from mp_core.rules import Path, parse_rules
 
 # jit knows nothing of interceptors, and a function traced under other rules must be traced again.
 _cache_key = jax.make_user_context(None)
+_BIASED_CALLS = [cls.__call__ for cls in (nn.Conv, nn.ConvLocal, nn.ConvTranspose, nn.Einsum)]
 _REWRITES_A_WEIGHT = ("_l2_normalize", "_spectral_normalize")
 
 
@@ -128,6 +129,12 @@ def _treatment(
     if isinstance(module, nn.Dense | nn.DenseGeneral) and layers.has_default_product(module):
         dense = layers.DenseHooks(policy, fuse_bias=function is nn.Dense.__call__)
         return Role.STORED, {"promote_dtype": dense.promote, "dot_general": dense.dot_general}, next_fun
+    if function in _BIASED_CALLS and module.promote_dtype is nn.dtypes.promote_dtype:
+        return (
+            Role.BIASED,
+            {"promote_dtype": functools.partial(layers.promote_all_but_bias, policy)},
+            next_fun,
+        )
     if isinstance(module, nn.WeightNorm | nn.SpectralNorm) and context.method_name in _REWRITES_A_WEIGHT:
         # At init, what this returns is stored in the weight's place.
         dtype = args[-1].dtype if module.is_initializing() else None
@@ -138,7 +145,7 @@ def _treatment(
             {"dtype": None if function is nn.Embed.__call__ else policy.compute_dtype},
             next_fun,
         )
-    role = Role.NORM if calls.is_norm(module) else Role.PLAIN
+    role = Role.NORM if calls.is_norm(module) or function is nn.PReLU.__call__ else Role.PLAIN
     if not layers.is_builtin_with_dtype(module):
         return role, {}, next_fun
     return role, {"dtype": None if role is Role.NORM else policy.compute_dtype}, next_fun

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn import dtypes
 
 from mp_core import ops
 from mp_core.casting import autocast
@@ -22,6 +23,7 @@ from mp_core.scope import current_policy
 
 _OPAQUE = (nnx.Pytree, nnx.Variable)
 _CONTAINERS = (nnx.List, nnx.Dict)
+_BIASED_CALLS = [cls.__call__ for cls in (nnx.Conv, nnx.ConvTranspose, nnx.Einsum)]
 _UNCAST_METHODS = ("set_view", "initialize_carry")
 
 
@@ -89,8 +91,8 @@ def _store_parameters(modules: Iterable[tuple[Any, Setting]]) -> None:
         for _, member in _members(module):
             if isinstance(member, nnx.Param) and dtype is not None:
                 wanted.setdefault(id(member), (member, []))[1].append(jnp.dtype(dtype))
-    for param, dtypes in wanted.values():
-        param.set_raw_value(subclasses.stored(param.get_raw_value(), widest(dtypes)))
+    for param, choices in wanted.values():
+        param.set_raw_value(subclasses.stored(param.get_raw_value(), widest(choices)))
 
 
 def _adopt(module: Any, setting: Setting) -> None:
@@ -182,12 +184,15 @@ def _treatment(
             "dot_general": dense.dot_general,
         }
         return Role.STORED, hooks, None
+    if function in _BIASED_CALLS and module.promote_dtype is dtypes.promote_dtype:
+        hooks = {"promote_dtype": lambda arrays, **_: layers.promote_all_but_bias(policy, *arrays)}
+        return Role.BIASED, hooks, None
     if function is nnx.Embed.__call__:
         return Role.STORED, {"dtype": None}, None
     if isinstance(module, nnx.MultiHeadAttention) and module.attention_fn is nnx.dot_product_attention:
         hooks = {"dtype": policy.compute_dtype, "attention_fn": functools.partial(_attention, policy)}
         return Role.PLAIN, hooks, None
-    role = Role.NORM if calls.is_norm(module) else Role.PLAIN
+    role = Role.NORM if calls.is_norm(module) or function is nnx.PReLU.__call__ else Role.PLAIN
     if not layers.is_builtin_with_dtype(module):
         return role, {}, None
     return role, {"dtype": None if role is Role.NORM else policy.compute_dtype}, None

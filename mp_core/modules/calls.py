@@ -1,5 +1,6 @@
 """The casts around one call of one module."""
 
+import contextlib
 import contextvars
 import dataclasses
 import enum
@@ -24,6 +25,9 @@ class Role(enum.Enum):
     STORED = (
         enum.auto()
     )  # parameters as stored, for our ops or a lookup: their gradients never pass through f16
+    # A framework's convolution: as PLAIN, but its adapter leaves the bias in at least f32, because the bias's
+    # gradient is a sum over every position, and a bf16 sum stalls.
+    BIASED = enum.auto()
     FUSED_NORM = enum.auto()  # inputs and parameters as they are, for `rms_norm`
     NORM = enum.auto()  # inputs and parameters in at least f32, whatever the module's own code would do
     STATISTIC = enum.auto()  # as NORM, and the result is not cast either
@@ -38,6 +42,7 @@ class Carry:
     result: int | None
 
 
+_NARROWS_INPUTS = (Role.PLAIN, Role.STORED, Role.BIASED)
 _NORM_NAME = re.compile(r"Norm(ali[sz]ation)?(\d[dD])?$")
 _callers_loop_depth: contextvars.ContextVar[int | None] = contextvars.ContextVar("loop_depth", default=None)
 
@@ -74,7 +79,7 @@ def cast(tree: Any, dtype: Any, opaque: tuple[type, ...] = ()) -> Any:
 
 def cast_parameters(tree: Any, policy: Policy, role: Role, opaque: tuple[type, ...] = ()) -> Any:
     """A module's stored parameters, as its code is to see them."""
-    if role in (Role.STORED, Role.FUSED_NORM):
+    if role in (Role.STORED, Role.BIASED, Role.FUSED_NORM):
         return tree
     return cast(tree, policy.compute_dtype if role is Role.PLAIN else None, opaque)
 
@@ -93,12 +98,14 @@ def call(
     def cast_input(value: Any) -> Any:
         if role is Role.FUSED_NORM:
             return value
-        return cast(value, policy.compute_dtype if role in (Role.PLAIN, Role.STORED) else None, opaque)
+        return cast(value, policy.compute_dtype if role in _NARROWS_INPUTS else None, opaque)
 
+    # The layer's own code adds the f32 bias to a half-precision product.
+    promotion = jax.numpy_dtype_promotion("standard") if role is Role.BIASED else contextlib.nullcontext()
     depth, callers_depth = compat.loop_depth(), _callers_loop_depth.get()
     token = _callers_loop_depth.set(depth)
     try:
-        with use_policy(policy):
+        with use_policy(policy), promotion:
             result = method(*map(cast_input, args), **{key: cast_input(x) for key, x in kwargs.items()})
     finally:
         _callers_loop_depth.reset(token)
@@ -113,7 +120,7 @@ def call(
         ]
         return _keep_carry(given[0], result, output, carry.result) if given else output
     is_in_callers_loop = callers_depth is not None and depth > callers_depth
-    if is_in_callers_loop and role in (Role.PLAIN, Role.STORED) and args and _is_loop_carry(args[0]):
+    if is_in_callers_loop and role in _NARROWS_INPUTS and args and _is_loop_carry(args[0]):
         # A scanned layer is a cell in all but name: scan refuses a carry whose dtype changes.
         return _keep_carry(args[0], result, output, None if _is_like(args[0], result) else 0)
     return output
