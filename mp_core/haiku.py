@@ -95,6 +95,8 @@ class _Run(Session):
                 role, method = Role.FUSED_NORM, functools.partial(_rms_norm, module, policy)
         if name == "__call__" and type(module).__call__ is hk.MultiHeadAttention.__call__:
             method = functools.partial(_attention, next_f)
+        if role is Role.BIASED and name == "__call__" and getattr(module, "mask", None) is not None:
+            method = functools.partial(_masked_convolution, module, policy, next_f)
         carry = _CARRY if name == "__call__" and isinstance(module, hk.RNNCore) else None
         self._roles[id(module)] = role
         with self.calling(id(module), setting):
@@ -185,6 +187,17 @@ def _rms_norm(layer: Any, policy: Policy, inputs: Any) -> jax.Array:
     if layer.create_scale:
         scale = hk.get_parameter("scale", inputs.shape[-1:], inputs.dtype, init=layer.scale_init)
     return ops.rms_norm(inputs, scale, eps=layer.eps, policy=policy)
+
+
+def _masked_convolution(
+    layer: Any, policy: Policy, convolve: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Haiku multiplies the kernel by the mask, and an f32 mask would leave it wider than the input."""
+    mask, layer.mask = layer.mask, calls.cast(layer.mask, policy.compute_dtype)
+    try:
+        return convolve(*args, **kwargs)
+    finally:
+        layer.mask = mask
 
 
 def _attention(attend: Callable[..., Any], query: Any, key: Any, value: Any, mask: Any = None) -> Any:

@@ -47,6 +47,7 @@ LAYERS = {
     "nnx einsum": (with_nnx, lambda rngs: nnx.Einsum("abc,cd->abd", (2, 2), (2,), rngs=rngs)),
     "nnx prelu": (with_nnx, lambda rngs: nnx.PReLU()),
     "haiku conv": (with_haiku, lambda: hk.Conv1D(2, 1)),
+    "haiku masked conv": (with_haiku, lambda: hk.Conv1D(2, 1, mask=np.ones((1, 2, 2), np.float32))),
     "haiku transposed": (with_haiku, lambda: hk.Conv1DTranspose(2, 1)),
     "haiku depthwise": (with_haiku, lambda: hk.DepthwiseConv1D(1, 1)),
     "haiku bias": (with_haiku, hk.Bias),
