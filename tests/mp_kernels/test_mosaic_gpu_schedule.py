@@ -9,7 +9,7 @@ import pytest
 
 import mp_core as mp
 from mp_kernels.backend import BF16, F32
-from mp_kernels.unscale.tiles_mosaic_gpu import share_out
+from mp_kernels.unscale.tiles.mosaic_gpu import share_out
 from tests.support import hopper
 from tests.support import kernel_cases as cases
 

@@ -15,9 +15,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from mp_kernels.backend import BF16, F32
 from mp_kernels.chips import CHIPS, MIB
-from mp_kernels.matmul.tiles_mosaic_tpu import MosaicTpuTiles as MatmulTiles
-from mp_kernels.rms_norm.tiles_mosaic_tpu import MosaicTpuTiles as NormTiles
-from mp_kernels.unscale.tiles_mosaic_tpu import MosaicTpuTiles as TreeTiles
+from mp_kernels.matmul.tiles.mosaic_tpu import MosaicTpuTiles as MatmulTiles
+from mp_kernels.rms_norm.tiles.mosaic_tpu import MosaicTpuTiles as NormTiles
+from mp_kernels.unscale.tiles.mosaic_tpu import MosaicTpuTiles as TreeTiles
 from tests.support import kernel_cases as cases
 from tests.support.tpu_checks import RaceError, candidates, kernel, shapes, simulated
 from tests.support.tracing import lower_for

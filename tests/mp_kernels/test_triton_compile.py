@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import pytest
 
 from mp_kernels.backend import BF16, F16, F32
-from mp_kernels.matmul.tiles_triton import TritonTiles as MatmulTiles
+from mp_kernels.matmul.tiles.triton import TritonTiles as MatmulTiles
 from tests.support import gpu_checks, triton_cases
 from tests.support import kernel_cases as cases
 from tests.support.toolchain import Case, CompileError, compiled, on, on_gpus, shaped

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from mp_kernels.backend import BF16, F16, F32
-from mp_kernels.matmul.tiles_triton import TritonTiles as MatmulTiles
-from mp_kernels.rms_norm.tiles_triton import TritonTiles as NormTiles
+from mp_kernels.matmul.tiles.triton import TritonTiles as MatmulTiles
+from mp_kernels.rms_norm.tiles.triton import TritonTiles as NormTiles
 from mp_kernels.unscale.formulas import norm_from_sums
-from mp_kernels.unscale.tiles_triton import TritonTiles as TreeTiles
+from mp_kernels.unscale.tiles.triton import TritonTiles as TreeTiles
 from tests.support import kernel_cases as cases
 from tests.support import triton_cases, triton_executor, triton_ir
 from tests.support.accuracy import f64

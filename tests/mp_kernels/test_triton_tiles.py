@@ -9,7 +9,7 @@ import pytest
 
 from mp_kernels.backend import BF16, F16, F32, ceil_div
 from mp_kernels.chips import CHIPS, KIB
-from mp_kernels.matmul.tiles_triton import triton_candidates, triton_shared_bytes
+from mp_kernels.matmul.tiles.triton import triton_candidates, triton_shared_bytes
 from tests.support import kernel_cases as cases
 from tests.support import triton_cases, triton_ir
 

@@ -26,7 +26,7 @@ from mp_kernels.chips import Chip
 from mp_kernels.matmul import mosaic_gpu_vector
 from mp_kernels.matmul.activations import activate
 from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.matmul.tiles_mosaic_gpu import (
+from mp_kernels.matmul.tiles.mosaic_gpu import (
     BLOCK_K,
     BLOCK_M,
     CONSUMERS,

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from mp_kernels.backend import F32, result
 from mp_kernels.matmul.activations import activate
 from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.matmul.tiles_mosaic_gpu import MosaicGpuVectorTiles
+from mp_kernels.matmul.tiles.mosaic_gpu import MosaicGpuVectorTiles
 from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, program_grid, store
 
 # Given the program's index, one batch entry of both operands, and of the bias or None: the f32 sums with

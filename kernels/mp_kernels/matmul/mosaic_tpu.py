@@ -13,7 +13,7 @@ from mp_kernels.backend import F32, ceil_div, result
 from mp_kernels.chips import Chip
 from mp_kernels.matmul.activations import activate
 from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.matmul.tiles_mosaic_tpu import MosaicTpuTiles, mosaic_tpu_candidates
+from mp_kernels.matmul.tiles.mosaic_tpu import MosaicTpuTiles, mosaic_tpu_candidates
 from mp_kernels.mosaic_tpu_common import call, loop, masked
 
 candidates = mosaic_tpu_candidates

@@ -13,7 +13,7 @@ from mp_kernels.backend import F32, ceil_div, result
 from mp_kernels.chips import Chip
 from mp_kernels.matmul.activations import activate
 from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.matmul.tiles_triton import TritonTiles, triton_candidates
+from mp_kernels.matmul.tiles.triton import TritonTiles, triton_candidates
 from mp_kernels.triton_common import both, inside, launch, load, load_f32, loop, store, window
 
 candidates = triton_candidates

@@ -20,7 +20,7 @@ from mp_kernels.chips import Chip
 from mp_kernels.mosaic_gpu_common import Block, apply, divide, program_grid, start, store, turns
 from mp_kernels.rms_norm.formulas import inverse_rms
 from mp_kernels.rms_norm.problem import NormBackward, NormForward, NormProblem
-from mp_kernels.rms_norm.tiles_mosaic_gpu import (
+from mp_kernels.rms_norm.tiles.mosaic_gpu import (
     PIECE_ELEMENTS,
     RESIDENT_ELEMENTS,
     MosaicGpuTiles,

@@ -22,7 +22,7 @@ from mp_kernels.mosaic_tpu_common import call, fold_lanes, fold_sublanes, loop, 
 from mp_kernels.mosaic_tpu_geometry import LANES, SUBLANES
 from mp_kernels.rms_norm.formulas import inverse_rms
 from mp_kernels.rms_norm.problem import NormBackward, NormForward, NormProblem
-from mp_kernels.rms_norm.tiles_mosaic_tpu import MosaicTpuTiles, mosaic_tpu_candidates
+from mp_kernels.rms_norm.tiles.mosaic_tpu import MosaicTpuTiles, mosaic_tpu_candidates
 
 candidates = mosaic_tpu_candidates
 

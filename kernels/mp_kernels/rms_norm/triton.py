@@ -16,7 +16,7 @@ from mp_kernels.backend import F32, ceil_div, result
 from mp_kernels.chips import Chip
 from mp_kernels.rms_norm.formulas import inverse_rms
 from mp_kernels.rms_norm.problem import NormBackward, NormForward, NormProblem
-from mp_kernels.rms_norm.tiles_triton import TritonTiles, triton_candidates
+from mp_kernels.rms_norm.tiles.triton import TritonTiles, triton_candidates
 from mp_kernels.triton_common import Mask, both, inside, launch, load_f32, loop, store, window
 
 candidates = triton_candidates

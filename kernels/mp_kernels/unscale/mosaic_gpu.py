@@ -24,7 +24,7 @@ from mp_kernels.chips import Chip
 from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, program_grid, start
 from mp_kernels.unscale.formulas import SHIFTS, magnitude, scaled_squares
 from mp_kernels.unscale.problem import StatsProblem, TreeProblem, UnscaleProblem
-from mp_kernels.unscale.tiles_mosaic_gpu import MosaicGpuTiles, Run, mosaic_gpu_candidates, share_out
+from mp_kernels.unscale.tiles.mosaic_gpu import MosaicGpuTiles, Run, mosaic_gpu_candidates, share_out
 
 # A program's partial result is the largest magnitude that it met; for statistics, the sums of squares follow.
 _Partial = tuple[jax.Array, ...]

@@ -18,7 +18,7 @@ from mp_kernels.mosaic_tpu_common import call, fold_lanes, fold_sublanes, loop, 
 from mp_kernels.mosaic_tpu_geometry import LANES
 from mp_kernels.unscale.formulas import SHIFTS, magnitude, rounds_to_infinity, scaled_squares
 from mp_kernels.unscale.problem import StatsProblem, TreeProblem, UnscaleProblem
-from mp_kernels.unscale.tiles_mosaic_tpu import LeafPlan, MosaicTpuTiles, mosaic_tpu_candidates, plan_leaf
+from mp_kernels.unscale.tiles.mosaic_tpu import LeafPlan, MosaicTpuTiles, mosaic_tpu_candidates, plan_leaf
 
 candidates = mosaic_tpu_candidates
 

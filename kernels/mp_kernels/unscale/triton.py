@@ -22,7 +22,7 @@ from mp_kernels.chips import Chip
 from mp_kernels.triton_common import Carry, launch, load_f32, loop, store
 from mp_kernels.unscale.formulas import SHIFTS, magnitude, scaled_squares
 from mp_kernels.unscale.problem import StatsProblem, TreeProblem, UnscaleProblem
-from mp_kernels.unscale.tiles_triton import TritonTiles, triton_candidates
+from mp_kernels.unscale.tiles.triton import TritonTiles, triton_candidates
 
 candidates = triton_candidates
 
