@@ -1,5 +1,6 @@
 """Process-wide settings, which must be in place before JAX is imported, and the suite's options."""
 
+import gc
 import os
 
 import pytest
@@ -14,6 +15,10 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # A developer's own tuning results must not decide what `auto` does in a test.
 os.environ["MP_TUNING_CACHE"] = ""
+
+
+# Tracing makes many short-lived objects, and by default each few hundred start a collection.
+gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_addoption(parser):

@@ -85,7 +85,8 @@ def _measure_all(options: Options, journal: Journal) -> None:
     paths = [str(_CHECKOUT), str(_CHECKOUT / "kernels"), os.environ.get("PYTHONPATH")]
     environment = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # PyTorch needs memory too
-        **os.environ,
+        # Those of a pytest run around us would switch pytest-benchmark off.
+        **{name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTEST_ADDOPTS": "",

@@ -8,10 +8,10 @@ from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax.extend.core import Primitive
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__)
-# A CPU loop that updates a slice of a bf16 array converts all of it to f32 and back on every step.
+# A CPU loop that slices a bf16 array first makes an f32 copy of all of it.
 CPU_LOOPS_WIDEN_BF16 = JAX_VERSION < (0, 11)
 # On the CPU, bf16 × bf16 = f32 raises UNIMPLEMENTED at run time once XLA has folded a transpose into it.
-CPU_FAILS_ON_MIXED_DOTS = JAX_VERSION < (0, 11)
+CPU_FAILS_ON_MIXED_DOTS = JAX_VERSION < (0, 12)
 
 
 def require_devices_for_lowering(primitive: Primitive) -> None:

@@ -31,7 +31,7 @@ def check_matmul(backend, a, b):
         assert_accurate(actual, wanted)
 
 
-@over(dtypes=(BF16, F16))
+@over(dtypes=(BF16, F16), slow=("float16",))
 @oracles.seeded(4)
 @example(m=33, k=65, n=129)
 @given(m=sides, k=sides, n=sides)
@@ -49,13 +49,13 @@ def test_thin_and_broadcast_shapes(backend, a, b):
     check_matmul(backend, normal(0, a, BF16), normal(1, b, BF16))
 
 
-@over()
+@over(slow=("mosaic_gpu",))
 @pytest.mark.parametrize("a, b", [((9,), (9,)), ((9,), (9, 4)), ((5, 9), (9,))], ids=str)
 def test_vectors(backend, a, b):
     check_matmul(backend, normal(0, backend.fit(*a), BF16), normal(1, backend.fit(*b), BF16))
 
 
-@over()
+@over(slow=("mosaic_gpu", "mosaic_tpu"))
 @pytest.mark.parametrize("spec", ["km,nk->mn", "bhqd,bhkd->bhqk", "qbd,dbk->bqk", "abc,cbd->ad"])
 def test_dot_general_inside_einsum(backend, spec):
     sizes = dict(zip("bh", (2, 3), strict=True)) | dict(
@@ -71,7 +71,7 @@ def test_dot_general_inside_einsum(backend, spec):
     assert_accurate(db, np.einsum(f"{out},{left}->{right}", f64(g), f64(a)))
 
 
-@over(dtypes=(BF16, F16))
+@over(dtypes=(BF16, F16), slow=("float16", "mosaic_gpu"))
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
 def test_linear_on_f32_master_weights(backend, dtype, activation):
     m, k, n = backend.fit(37, 70, 45)
@@ -91,7 +91,7 @@ def test_linear_on_f32_master_weights(backend, dtype, activation):
         assert_accurate(actual, wanted, bound=3 * BOUNDS[dtype.__name__])
 
 
-@over()
+@over(slow=("mosaic_gpu",))
 @pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
 def test_activations_of_huge_sums_and_of_nan(backend, activation):
     x, bias = np.zeros((128, 128), BF16), np.resize(np.float32([1e30, -1e30, np.nan, 0]), 128)
@@ -113,14 +113,14 @@ def test_f32_operands_are_rounded_to_the_compute_dtype_and_the_sum_is_not(backen
     assert_accurate(y, f64(a.astype(dtype)) @ f64(b.astype(dtype)))
 
 
-@over(*WITH_F16)
+@over(*WITH_F16, slow=("mosaic_gpu",))
 def test_65536_f16_ones_sum_exactly(backend):
     a = np.ones(backend.fit(2, 65536), F16)
     fn = functools.partial(mp.matmul, preferred_element_type=F32, **backend.options)
     np.testing.assert_array_equal(backend.run("matmul", fn, a, a.T), 65536)
 
 
-@over()
+@over(slow=("mosaic_gpu",))
 def test_bf16_sum_does_not_stall(backend):
     a = np.ones(backend.fit(2, 8192), BF16)
     y = backend.run("matmul", functools.partial(mp.matmul, **backend.options), a, a.T)
@@ -170,8 +170,9 @@ def test_a_nan_stays_in_its_row(backend):
     np.testing.assert_array_equal(np.delete(y, 7, 0), a.shape[1])
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16])
-def test_a_transposed_f32_result(dtype):
-    a, b = normal(0, (16, 24), dtype), normal(1, (24, 8), dtype)
-    y = jax.jit(lambda a, b: mp.matmul(a, b, preferred_element_type=F32).T)(a, b)
-    assert_accurate(y, (f64(a) @ f64(b)).T)
+@pytest.mark.parametrize("spec", ["mk,kn->nm", "bkm,kn->mnb", "mk,bkn->bmn", "bmk,bmn->nk"])
+def test_f32_sums_of_bf16_products_between_transposes(spec):
+    sizes = {"b": 2, "m": 6, "k": 24, "n": 24}
+    a, b = (normal(0, [sizes[c] for c in axes], BF16) for axes in re.split(",|->", spec)[:2])
+    einsum = functools.partial(jnp.einsum, spec, preferred_element_type=F32, _dot_general=mp.dot_general)
+    assert_accurate(jax.jit(einsum)(a, b), np.einsum(spec, f64(a), f64(b)))

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mp_core as mp
+from mp_kernels.rms_norm import reference
 from tests.support import oracles
 from tests.support.accuracy import assert_accurate, f64, normal
 from tests.support.backends import ANY_SHAPE, BF16, F16, F32, WITH_F16, over
@@ -45,7 +46,7 @@ def check_add_norm(backend, shape, dtype, residual_dtype):
     assert_accurate(dscale, wanted_dscale, terms=terms)
 
 
-@over(dtypes=(BF16, F16, F32))
+@over(dtypes=(BF16, F16, F32), slow=("float32",))
 @oracles.seeded(3)
 @given(
     outer=st.lists(st.integers(1, 3), max_size=2),
@@ -66,18 +67,25 @@ def test_odd_widths(backend, width):
 
 @over("jnp", dtypes=(BF16, F16, F32))
 def test_rows_that_the_cpu_takes_in_blocks_with_some_left_over(backend, dtype, monkeypatch):
-    monkeypatch.setattr("mp_kernels.rms_norm.cpu.block_rows", lambda rows, width: 8)
+    monkeypatch.setattr("mp_kernels.rms_norm.cpu.block_rows", lambda x: 8)
     check_norm(backend, (3, 15, 77), dtype, F32, offset=1.0)
     if dtype != F32:
         check_add_norm(backend, (3, 15, 77), dtype, F32)
 
 
-@over()
+def test_the_overflow_guard_of_jnp_on_gpus():
+    x = np.float32([[3, 4], [1e30, 0]])
+    y = jax.jit(lambda x: x * reference.row_inv_rms(x, 1e-6, "remainder"))(x)
+    assert_accurate(y[0], oracles.rms_norm(x[0]))
+    assert np.isnan(y[1]).all()
+
+
+@over(slow=("mosaic_gpu",))
 def test_one_very_wide_row(backend):
     check_norm(backend, (65536,), BF16, F32)
 
 
-@over()
+@over(slow=("mosaic_gpu", "triton"))
 def test_a_bf16_scale_gradient_is_summed_in_f32(backend):
     x = np.ones((32768, 128), BF16)
     fn = with_gradients(functools.partial(mp.rms_norm, eps=0.0, **backend.options))
@@ -95,7 +103,7 @@ def test_without_a_scale_and_with_no_eps(backend):
     assert_accurate(dx, oracles.rms_norm_gradients(x, 1.0, dy, eps=0)[0][0])
 
 
-@over(dtypes=(BF16, F16))
+@over(dtypes=(BF16, F16), slow=("float16",))
 @pytest.mark.parametrize("wide_residual", [False, True])
 def test_add_rms_norm(backend, dtype, wide_residual):
     check_add_norm(backend, backend.fit(21, 200), dtype, F32 if wide_residual else dtype)
@@ -136,7 +144,7 @@ def test_the_input_is_not_cast_down_first(backend):
 
 @over()
 def test_a_mean_square_beyond_f32_is_never_a_silent_zero(backend):
-    x = np.ones((128, 128), BF16)
+    x = np.ones((4096 if backend.name == "jnp" else 128, 128), BF16)  # enough for the CPU's fastest path
     x[3] = 1e30
     y, (dx,) = backend.run(BOTH, with_gradients(functools.partial(mp.rms_norm, **backend.options)), x, x)
     assert np.isnan(f64(y)[3]).all()

@@ -34,7 +34,7 @@ def run_everything(backend, tree, scale, **keywords):
     return backend.run("unscale grad_stats", everything(backend, **keywords), tree, np.float32(scale))
 
 
-@over(dtypes=(BF16, F16, F32))
+@over(dtypes=(BF16, F16, F32), slow=("float16", "float32"))
 @oracles.seeded(3)
 @given(shapes=st.lists(shapes, min_size=3, max_size=5))
 def test_values(backend, dtype, shapes):
@@ -52,7 +52,7 @@ def test_values(backend, dtype, shapes):
     assert_accurate(stats.norm, np.sqrt(sum((leaf**2).sum() for leaf in expected)))
 
 
-@over(dtypes=(BF16, F32))
+@over(dtypes=(BF16, F32), slow=("float32",))
 def test_one_bad_value_anywhere_in_ragged_leaves(backend, dtype):
     clean = [np.ones(backend.fit(*shape), dtype) for shape in ((5003,), (37, 131), (1,))]
     compiled = jax.jit(everything(backend))
@@ -67,7 +67,7 @@ def test_one_bad_value_anywhere_in_ragged_leaves(backend, dtype):
                 assert [bool(np.isfinite(peak)) for peak in stats.max_abs] == [i != leaf for i in range(3)]
 
 
-@over()
+@over(slow=("mosaic_gpu",))
 @pytest.mark.parametrize(
     "value, scale, finite", [(3e38, 0.5, False), (3e38, 1, True), (1, np.inf, False), (1, 0, False)]
 )
@@ -113,7 +113,7 @@ def test_the_norm_in_the_jnp_form_that_accelerators_get():
         assert_accurate(norm(np.full(4, size, F32)), 2 * size)
 
 
-@over()
+@over(slow=("mosaic_gpu",))
 def test_leaves_of_every_kind(backend):
     untouched = {
         "int": np.arange(3),

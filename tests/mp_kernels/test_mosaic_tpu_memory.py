@@ -115,6 +115,7 @@ def test_the_plain_interpreter_is_right_in_x64_mode(name):
         cases.assert_right(problem, arrays, jax.jit(kernel(problem, tiles, interpret=True))(*arrays))
 
 
+@pytest.mark.slow
 def test_the_scales_gradient_does_not_drift_over_many_equal_rows():
     problem = cases.norm_backward(16 * 4099, 128)
     row, scale, _ = cases.operands(dataclasses.replace(problem, rows=1))

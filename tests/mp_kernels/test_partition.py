@@ -23,7 +23,8 @@ JNP, TRITON, TPU, HOPPER = (
     Backend("jnp", False),
     *(Backend(n, True) for n in ("triton", "mosaic_tpu", "mosaic_gpu")),
 )
-MODES = [(EXPLICIT, JNP), (EXPLICIT, TRITON), (EXPLICIT, TPU), (AUTO, JNP), (AUTO, TRITON)]
+MODES = [(kind, backend) for kind in (EXPLICIT, AUTO) for backend in (JNP, TRITON)]
+MODES.append(pytest.param(EXPLICIT, TPU, marks=pytest.mark.slow))
 in_every_mode = pytest.mark.parametrize("kind, backend", MODES, ids=lambda v: getattr(v, "name", v))
 on_every_backend = pytest.mark.parametrize("backend", [JNP, TRITON, TPU] + [HOPPER] * HAS_MOSAIC_GPU, ids=str)
 COLLECTIVE = re.compile(

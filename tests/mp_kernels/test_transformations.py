@@ -67,7 +67,7 @@ def mapped(args, in_axes, size=3):
     ]
 
 
-@over(*ANY_SHAPE)
+@over(*ANY_SHAPE, slow=("triton",))
 @pytest.mark.parametrize("in_axes", [(1, None, None), (None, 2, None), (None, None, 1), (0, 1, 0)], ids=str)
 def test_vmap_over_any_argument_and_axis(backend, in_axes):
     args = mapped(layer_arguments(backend), in_axes)
@@ -75,7 +75,7 @@ def test_vmap_over_any_argument_and_axis(backend, in_axes):
     compare(backend, f"matmul {NORM}", vmap, layer(backend), plain_layer, *args, bound=SEVERAL_ROUNDINGS)
 
 
-@over()
+@over(slow=("mosaic_gpu", "mosaic_tpu"))
 def test_nested_vmaps_over_different_arguments(backend):
     x, _, scale = layer_arguments(backend)
     args = mapped(mapped((x, scale), (None, 0), 2), (1, None))
@@ -86,7 +86,7 @@ def test_nested_vmaps_over_different_arguments(backend):
     compare(backend, NORM, nested, functools.partial(mp.rms_norm, **backend.options), plain_norm, *args)
 
 
-@over()
+@over(slow=("mosaic_gpu", "mosaic_tpu"))
 def test_per_example_gradients(backend):
     x, w, scale = layer_arguments(backend)
 
@@ -112,7 +112,7 @@ def test_mapped_axes_fold_into_rows(backend):
     assert_accurate(y, oracles.rms_norm(small))
 
 
-@over()
+@over(slow=("mosaic_gpu", "mosaic_tpu"))
 def test_vmap_of_the_tree_ops_gives_each_index_its_own_answer(backend):
     a, b = normal(0, (2, 3, 128), F32), normal(1, (128, 128), BF16)
     a[1, 2, -1] = np.inf
@@ -135,7 +135,7 @@ def test_vmap_of_the_tree_ops_gives_each_index_its_own_answer(backend):
     assert_accurate(stats.norm[0], np.sqrt((f64(a[0]) ** 2).sum(-1) + (f64(b) ** 2).sum()) / 2)
 
 
-@over()
+@over(slow=("mosaic_gpu", "triton"))
 def test_scan_over_rematerialised_layers(backend):
     x, w, scale = layer_arguments(backend)
 
@@ -176,7 +176,7 @@ def test_linear_keeps_its_slope_in_half_precision():
     assert kept == 2 * (x.size + w.size + 512 * 256)
 
 
-@over()
+@over(slow=("mosaic_gpu", "mosaic_tpu"))
 def test_jvp(backend):
     args = layer_arguments(backend)
     tangents = tuple(exact(3 + i, x.shape) for i, x in enumerate(args))
@@ -187,7 +187,7 @@ def test_jvp(backend):
         )
 
 
-@over("jnp", "triton")
+@over("jnp", "triton", slow=("triton",))
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 @pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
 def test_second_derivatives(backend, outer, inner):
@@ -213,7 +213,7 @@ def test_a_backward_pass_can_be_transposed_again():
     assert_same(twice(mp.rms_norm), twice(plain_norm))
 
 
-@over()
+@over(slow=("mosaic_gpu", "mosaic_tpu"))
 def test_eval_shape_and_disable_jit(backend):
     args = layer_arguments(backend)
     result = jax.eval_shape(layer(backend), *args)
@@ -244,7 +244,7 @@ def test_donation_reaches_the_kernel(donate):
     assert ("output_operand_alias<" in text) == donate
 
 
-@over()
+@over(slow=("mosaic_gpu", "mosaic_tpu"))
 def test_x64_mode(backend):
     args = layer_arguments(backend)
     with jax.enable_x64():

@@ -68,19 +68,27 @@ class Backend:
         return self.name + ("-interpreted" if self.interpret else "")
 
 
-def over(*names, dtypes=None):
-    """Parametrises `backend`, and `dtype` over those of `dtypes` that each backend has."""
+def over(*names, dtypes=None, slow=()):
+    """Parametrises `backend`, and `dtype` over those of `dtypes` that each backend has.
+
+    A case whose backend or dtype is in `slow` runs only with --slow, unless its kernels run on their chip.
+    """
     chip = chips.of_device(jax.devices()[0])
     cases = []
     for name in names or ("jnp", "triton", "mosaic_tpu", "mosaic_gpu"):
         backend = Backend.on(chip, name)
         too_old = name == "mosaic_gpu" and not HAS_MOSAIC_GPU
-        marks = pytest.mark.skipif(too_old, reason="mosaic_gpu needs JAX 0.11.2")
-        if dtypes is None:
-            cases.append(pytest.param(backend, id=str(backend), marks=marks))
-        for dtype in dtypes or ():
-            if dtype == F32 or dtype in backend.halves:
-                cases.append(pytest.param(backend, dtype, id=f"{backend}-{dtype.__name__}", marks=marks))
+        on_chip = name in native_backends(chip)
+        for dtype in [d for d in dtypes if d == F32 or d in backend.halves] if dtypes else [None]:
+            marks = [pytest.mark.skipif(too_old, reason="mosaic_gpu needs JAX 0.11.2")]
+            if not on_chip and {name, getattr(dtype, "__name__", None)} & set(slow):
+                marks.append(pytest.mark.slow)
+            values = (backend, dtype) if dtypes else (backend,)
+            cases.append(
+                pytest.param(
+                    *values, id=f"{backend}-{dtype.__name__}" if dtypes else str(backend), marks=marks
+                )
+            )
     return pytest.mark.parametrize("backend" if dtypes is None else "backend, dtype", cases)
 
 

@@ -60,30 +60,33 @@ class Dot(Op):
         return [args[0].astype(self.compute), args[1].astype(self.compute), *args[2:]]
 
     def reference(self, *args: jax.Array) -> Arrays:
-        return self._in_jnp(args, self._sum_dtype)
+        return self._in_jnp(args, self._sum_dtype, self._shield(jax.default_backend()))
 
     def with_jax_types(self, *args: jax.Array) -> Arrays:
         result = partition.result_avals(self, [jax.typeof(arg) for arg in args])[0]
-        return self._in_jnp(
-            args, self._sum_dtype, result.sharding if result.sharding.mesh.explicit_axes else None
-        )
+        sharding = result.sharding if result.sharding.mesh.explicit_axes else None
+        return self._in_jnp(args, self._sum_dtype, self._shield(jax.default_backend()), sharding)
 
     def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
         # These GEMMs sum in f32 and round as they write. Asking one for f32 would cost a second pass to
         # round, so that is done only where something comes between the sum and the rounding.
         rounds = self.compute in {"cuda": (BF16, F16), "tpu": (BF16, F16), "cpu": (BF16,)}.get(platform, ())
         direct = rounds and self.out_dtypes[0] == self.compute and not split_sums and not self._has_epilogue
-        return self._in_jnp(args, self.compute if direct else self._sum_dtype, platform=platform)
+        if direct:
+            return self._in_jnp(args, self.compute, None)
+        return self._in_jnp(args, self._sum_dtype, self._shield(platform, alone))
+
+    def _shield(self, platform: str, alone: bool = True) -> reference.Shield | None:
+        if compat.CPU_FAILS_ON_MIXED_DOTS and platform == "cpu" and self.compute == BF16:
+            return "widen" if alone else "fence"
+        return None
 
     def _in_jnp(
-        self, args: Arrays, sum_dtype: np.dtype, sharding: Any = None, platform: str | None = None
+        self, args: Arrays, sum_dtype: np.dtype, shield: reference.Shield | None, sharding: Any = None
     ) -> Arrays:
         a, b, *bias = self.prepare(*args)
-        mixed = self.compute == BF16 != sum_dtype
-        if mixed and compat.CPU_FAILS_ON_MIXED_DOTS and (platform or jax.default_backend()) == "cpu":
-            # The same products, as XLA would form them for `jnp.matmul`. This rounding can't be dropped.
-            a, b = (jax.lax.reduce_precision(x.astype(F32), 8, 7) for x in (a, b))
-        sums = reference.product(a, b, (self.lhs, self.rhs, self.result), self.precision, sum_dtype, sharding)
+        labels = self.lhs, self.rhs, self.result
+        sums = reference.product(a, b, labels, self.precision, sum_dtype, sharding, shield)
         return self._finish(sums, bias)
 
     def _finish(self, sums: jax.Array, bias: Arrays) -> Arrays:

@@ -1,6 +1,6 @@
 """The product in jnp."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -8,6 +8,10 @@ from jax.sharding import NamedSharding
 
 from mp_kernels.matmul.activations import activate
 from mp_kernels.op import Axes
+
+# Ways around `compat.CPU_FAILS_ON_MIXED_DOTS`. Widening the factors always works, but across devices each
+# product would gather an f32 copy of its own. A fence behind the product does for matrices.
+Shield = Literal["widen", "fence"]
 
 
 def dimension_numbers(lhs: Axes, rhs: Axes, result: Axes) -> Any:
@@ -26,7 +30,8 @@ def product(
     labels: tuple[Axes, Axes, Axes],
     precision: Any,
     dtype: np.dtype,
-    sharding: NamedSharding | None = None,
+    sharding: NamedSharding | None,
+    shield: Shield | None,
 ) -> jax.Array:
     """The sums, of `dtype`, with their axes in the order of the last of `labels`."""
     lhs, rhs, result = labels
@@ -42,8 +47,21 @@ def product(
     if sharding is not None:
         entries = [sharding.spec.partitions[i] for i in positions(result, order)]
         sharding = sharding.update(spec=sharding.spec.update(partitions=entries))
+    plain = _is_matrix(lhs, rhs, result) and _is_matrix(rhs, lhs, result)
+    if shield == "widen" or (shield == "fence" and not plain):
+        # The same products, as XLA forms them for `jnp.matmul`. It can't drop this rounding to bf16.
+        a, b = (jax.lax.reduce_precision(x.astype(dtype), 8, 7) for x in (a, b))
     sums = jax.lax.dot_general(a, b, numbers, precision, dtype, out_sharding=sharding)
+    if shield == "fence":
+        sums = jax.lax.optimization_barrier(sums)
     return sums.transpose(positions(order, result))
+
+
+def _is_matrix(axes: Axes, other: Axes, result: Axes) -> bool:
+    """Whether a factor's free axes and contracted axes merge into two without a transpose."""
+    kept = [label in result for label in axes]
+    batched = any(label in other and label in result for label in axes)
+    return not batched and kept in (sorted(kept), sorted(kept, reverse=True))
 
 
 def spread(bias: jax.Array, labels: Axes, result: Axes) -> jax.Array:

@@ -14,10 +14,11 @@ import numpy as np
 from jax.interpreters import ad
 
 from mp_kernels import compat
-from mp_kernels.backend import BF16, F32
+from mp_kernels.backend import BF16, F16, F32
 from mp_kernels.op import Arrays, Avals, Call, Labels, Launch, Op, is_live, zero_tangent
 from mp_kernels.rms_norm import cpu, reference
 from mp_kernels.rms_norm.problem import NormBackward, NormForward
+from mp_kernels.rms_norm.reference import Guard
 
 # Operands and results with these names are shaped like the scale; the others are shaped like `x`.
 _LIKE_SCALE = ("scale", "dscale")
@@ -87,25 +88,10 @@ class _Norm(Op):
         groups = math.prod(n for n, grouped in zip(x.shape, self.grouped, strict=False) if grouped)
         return groups, rows, x.shape[-1]
 
-    def _by_blocks(self, args: Arrays) -> Arrays:
-        """`reference`, over blocks of rows that fit the CPU's cache."""
-        _, rows, width = self._sizes(args[0])
-        block = cpu.block_rows(rows, width)
-        if block is None or any(self.grouped) or any(arg.dtype == np.float64 for arg in args):
-            return self.reference(*args)
-        named, with_dscale = self._named(args), "dscale" in self.results
-        row_dtypes = self.out_dtypes[:-1] if with_dscale else self.out_dtypes
-        flat = dataclasses.replace(self, grouped=(False,), out_dtypes=row_dtypes + (F32,) * with_dscale)
-        like_x = {name: arg.reshape(rows, width) for name, arg in named.items() if name != "scale"}
-
-        def on_block(*pieces: jax.Array) -> Arrays:
-            return flat.reference(*(named | dict(zip(like_x, pieces, strict=True))).values())
-
-        results = cpu.in_blocks(on_block, list(like_x.values()), block, row_dtypes, with_dscale)
-        shaped = [r.reshape(args[0].shape) for r in results[: len(row_dtypes)]] + [
-            *results[len(row_dtypes) :]
-        ]
-        return self._rounded(**dict(zip(self.results, shaped, strict=True)))
+    def _cpu_block(self, args: Arrays) -> int | None:
+        """How many rows at a time the CPU should sum; None for all."""
+        plain = not any(self.grouped) and all(arg.dtype != np.float64 for arg in args)
+        return cpu.block_rows(args[0]) if plain else None
 
     def _common_fields(self, avals: Avals) -> tuple[Any, ...]:
         scale = _dtype_of(self._named(avals), "scale")
@@ -138,19 +124,33 @@ class Norm(_Norm):
     family: ClassVar[str] = "rms_norm"
 
     def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
-        dtypes = {args[0].dtype, *self.out_dtypes}
-        # On the CPU, XLA streams a lone bf16 norm through the cache by itself.
-        if platform != "cpu" or (dtypes == {BF16} and "residual" not in self.operands):
-            return self.reference(*args, platform=platform)
-        pays = args[0].dtype.itemsize == 2 and not (BF16 in dtypes and compat.CPU_LOOPS_WIDEN_BF16)
-        return self._by_blocks(args) if pays and alone else self.reference(*args)
+        if platform != "cpu" or not alone:
+            return self.reference(*args, guard="remainder" if platform in ("cuda", "rocm") else "select")
+        x = args[0]
+        if "residual" in self.operands:
+            # The sum is written out anyway, and a lone norm of it has the faster forms below.
+            total = jax.lax.optimization_barrier(self.reference(*args)[1])
+            lone = dataclasses.replace(
+                self, operands=self.operands[:-1], results=("y",), out_dtypes=self.out_dtypes[:1]
+            )
+            return [*lone.in_xla(total, *args[1:-1], platform=platform, alone=True, split_sums=False), total]
+        spares_a_copy = x.dtype == F16 or (x.dtype == BF16 and not compat.CPU_LOOPS_WIDEN_BF16)
+        block = self._cpu_block(args) if spares_a_copy else None
+        if {x.dtype, *self.out_dtypes} == {BF16} and cpu.suits_library(x):
+            # Fenced, or it would share its casts with the backward pass, and they would be written out.
+            (unguarded,) = self.reference(*jax.lax.optimization_barrier(args), guard="none")
+            return [cpu.unless_overflowed(unguarded, lambda: self.reference(*args, block=block)[0])]
+        return self.reference(*args, block=block)
 
-    def reference(self, *args: jax.Array, platform: str | None = None) -> Arrays:
-        wide, results = self._widened(args), {}
-        x = wide["x"]
+    def reference(self, *args: jax.Array, guard: Guard = "select", block: int | None = None) -> Arrays:
+        wide = self._widened(args)
+        rows, x = args[0], wide["x"]
         if "residual" in wide:
-            results["sum"], x = reference.rounded_sum(x, args[-1], x.dtype)
-        return self._rounded(y=reference.forward(x, wide.get("scale"), self.eps, platform), **results)
+            rows, x = reference.rounded_sum(x, args[-1], x.dtype)
+        inv_rms = (
+            cpu.row_inv_rms(rows, self.eps, block) if block else reference.row_inv_rms(x, self.eps, guard)
+        )
+        return self._rounded(y=reference.forward(x, wide.get("scale"), inv_rms), sum=rows)
 
     def problem(self, avals: Avals, taken: Sequence[bool]) -> NormForward:
         residual = _dtype_of(self._named(avals), "residual")
@@ -209,11 +209,18 @@ class NormGradient(_Norm):
     family: ClassVar[str] = "rms_norm"
 
     def in_xla(self, *args: jax.Array, platform: str, alone: bool, split_sums: bool) -> Arrays:
-        return self._by_blocks(args) if platform == "cpu" and alone else self.reference(*args)
+        return self.reference(*args, block=self._cpu_block(args) if platform == "cpu" and alone else None)
 
-    def reference(self, *args: jax.Array) -> Arrays:
+    def reference(self, *args: jax.Array, block: int | None = None) -> Arrays:
         wide = self._widened(args)
-        dx, dscale = reference.backward(wide["x"], wide.get("scale"), wide["dy"], self.eps, self._row_axes)
+        x, scale, dy = wide["x"], wide.get("scale"), wide["dy"]
+        if block:
+            inv_rms, along, dscale = cpu.backward_sums(
+                args[0], scale, self._named(args)["dy"], self.eps, block
+            )
+        else:
+            inv_rms, along, dscale = reference.backward_sums(x, scale, dy, self.eps, self._row_axes)
+        dx = reference.backward(x, scale, dy, inv_rms, along)
         if "dsum" in wide:
             dx += wide["dsum"]
         return self._rounded(dx=dx, dresidual=dx, dscale=dscale)
