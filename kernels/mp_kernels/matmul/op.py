@@ -16,7 +16,7 @@ from mp_kernels import compat, partition
 from mp_kernels.backend import BF16, F16, F32, widened
 from mp_kernels.matmul import reference
 from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.matmul.reference import positions
+from mp_kernels.matmul.reference import Shield, positions
 from mp_kernels.op import Arrays, Avals, Axes, Call, Labels, Launch, Op, Shards, is_live, zero_tangent
 
 
@@ -76,13 +76,13 @@ class Dot(Op):
             return self._in_jnp(args, self.compute, None)
         return self._in_jnp(args, self._sum_dtype, self._shield(platform, alone))
 
-    def _shield(self, platform: str, alone: bool = True) -> reference.Shield | None:
+    def _shield(self, platform: str, alone: bool = True) -> Shield | None:
         if compat.CPU_FAILS_ON_MIXED_DOTS and platform == "cpu" and self.compute == BF16:
             return "widen" if alone else "fence"
         return None
 
     def _in_jnp(
-        self, args: Arrays, sum_dtype: np.dtype, shield: reference.Shield | None, sharding: Any = None
+        self, args: Arrays, sum_dtype: np.dtype, shield: Shield | None, sharding: Any = None
     ) -> Arrays:
         a, b, *bias = self.prepare(*args)
         labels = self.lhs, self.rhs, self.result
