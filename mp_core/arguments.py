@@ -90,7 +90,8 @@ def reciprocal(op: str, loss_scale: Any) -> jax.Array:
 
 def precision(op: str, value: Any) -> Any:
     """The precision as JAX would settle it now, in a form that no later scope can change."""
-    value = jax.config.jax_default_matmul_precision if value is None else value
+    if value is None:
+        value = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     if value is None:
         return jax.lax.Precision.DEFAULT
     try:

@@ -85,7 +85,7 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Report:
 
 
 def _default_device() -> Any:
-    chosen = jax.config.jax_default_device
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 

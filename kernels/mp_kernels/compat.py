@@ -12,6 +12,8 @@ JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__)
 CPU_LOOPS_WIDEN_BF16 = JAX_VERSION < (0, 11)
 # On the CPU, bf16 × bf16 = f32 raises UNIMPLEMENTED at run time once XLA has folded a transpose into it.
 CPU_FAILS_ON_MIXED_DOTS = JAX_VERSION < (0, 12)
+# In Mosaic GPU, `ref[...] = values` refuses vectors of eight f32 and narrow rows; `plgpu.store` takes them.
+MOSAIC_GPU_NEEDS_STORE = JAX_VERSION >= (0, 12)
 
 
 def require_devices_for_lowering(primitive: Primitive) -> None:

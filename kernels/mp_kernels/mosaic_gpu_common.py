@@ -11,7 +11,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
 
-from mp_kernels import mosaic_gpu_interpreter
+from mp_kernels import compat, mosaic_gpu_interpreter
 from mp_kernels.backend import F32
 
 WARPGROUP = 128  # lanes; a Pallas thread is one warpgroup
@@ -52,10 +52,15 @@ def apply(formula: Callable[[jax.Array], Any], values: jax.Array) -> Any:
     return jax.tree.unflatten(jax.tree.structure(types), jaxpr_as_fun(jaxpr)(values))
 
 
+def load(ref: Any, layout: Any) -> jax.Array:
+    """`ref[...]`, into registers of the given layout."""
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]  # as JAX 0.10 types it
+
+
 def store(ref: Any, values: jax.Array) -> None:
-    """`ref[...] = values`, rounded. From JAX 0.12, that refuses vectors of eight f32 and narrow rows."""
-    if values.ndim and hasattr(plgpu, "store"):
-        plgpu.store(ref, values.astype(ref.dtype), optimized=False)
+    """`ref[...] = values`, rounded."""
+    if values.ndim and compat.MOSAIC_GPU_NEEDS_STORE:
+        plgpu.store(ref, values.astype(ref.dtype), optimized=False)  # type: ignore[attr-defined]
     else:
         ref[...] = values.astype(ref.dtype)
 
@@ -113,20 +118,20 @@ class Block:
 
     def load(self, ref: Any) -> jax.Array:
         """A `[rows, columns]` reference, in f32."""
-        return plgpu.load(ref, layout=self.layout, optimized=False).astype(F32)
+        return load(ref, self.layout).astype(F32)
 
     def load_row(self, ref: Any) -> jax.Array:
         """A `[1, columns]` reference, in f32 and repeated down the block."""
         if self.lanes == WARPGROUP:
             return self.load(ref)
-        row = plgpu.load(ref.at[0], layout=self.layout.reduce(0), optimized=False).astype(F32)
+        row = load(ref.at[0], self.layout.reduce(0)).astype(F32)
         return plgpu.layout_cast(lax.broadcast_in_dim(row, self.shape, (1,)), self.layout)
 
     def load_per_row(self, ref: Any) -> jax.Array:
         """A `[rows]` reference, in f32 and laid out as `row_sums` are."""
         if self.lanes == WARPGROUP:
             return ref[0].astype(F32)
-        return plgpu.load(ref, layout=self.layout.reduce(1), optimized=False).astype(F32)
+        return load(ref, self.layout.reduce(1)).astype(F32)
 
     def row_sums(self, values: jax.Array) -> jax.Array:
         """One sum a row; a scalar where the warpgroup shares one row.

@@ -46,7 +46,7 @@ def interpret(
     `launch` is a module-level function and `static` is picklable. `params` may be `InterpretGPUParams`.
     """
     if params is True:
-        params = plgpu.InterpretGPUParams(detect_races=True)
+        params = plgpu.InterpretGPUParams(detect_races=True)  # type: ignore[attr-defined]
 
     def callback(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         return _worker.run((launch, static, params), arrays)
@@ -134,7 +134,7 @@ def _compile(job: Any, types: tuple[jax.ShapeDtypeStruct, ...]) -> Callable[...,
     launch, static, params = job
     with (
         jax.sharding.use_abstract_mesh(CHIPS["h100"].abstract_mesh()),
-        plgpu.force_gpu_interpret_mode(params),
+        plgpu.force_gpu_interpret_mode(params),  # type: ignore[attr-defined]
     ):
         return jax.jit(functools.partial(launch, *static)).lower(*types).compile()
 

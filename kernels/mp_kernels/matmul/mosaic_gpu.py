@@ -39,7 +39,7 @@ from mp_kernels.matmul.tiles.mosaic_gpu import (
     takes_vector_kernel,
     tile_count,
 )
-from mp_kernels.mosaic_gpu_common import divide, program_grid, start, turns
+from mp_kernels.mosaic_gpu_common import divide, load, program_grid, start, turns
 
 # A program starts with 168 registers a lane, and 40 + 2 × 232 = 3 × 168.
 _PRODUCER_REGISTERS = 40
@@ -216,7 +216,7 @@ def _store(
         z, columns = sums[:, strip * width : (strip + 1) * width], pl.ds(column + strip * width, width)
         if bias is not None:
             layout = plgpu.Layout.WGMMA.reduce(0)
-            row_of_bias = plgpu.load(bias.at[batch, 0, columns], layout=layout, optimized=False)
+            row_of_bias = load(bias.at[batch, 0, columns], layout)
             z += lax.broadcast_in_dim(row_of_bias.astype(F32), z.shape, (1,))
         # Each copy is a group of its own. Only the previous strip's, which use the other slot, may still be
         # reading; and none of the previous tile's, which can have ended on either slot.

@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mp_kernels.backend import F32, result
 from mp_kernels.matmul.activations import activate
 from mp_kernels.matmul.problem import MatmulProblem
 from mp_kernels.matmul.tiles.mosaic_gpu import MosaicGpuVectorTiles
-from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, program_grid, store
+from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, load, program_grid, store
 
 # Given the program's index, one batch entry of both operands, and of the bias or None: the f32 sums with
 # the bias added, and where in the `[m, n]` result they belong.
@@ -62,11 +61,11 @@ def launch(
     return [array.reshape(batch, problem.m, problem.n) for array in results]
 
 
-def _add_bias(z: jax.Array, bias: Any, load: Callable[[], jax.Array]) -> jax.Array:
+def _add_bias(z: jax.Array, bias: Any, read: Callable[[], jax.Array]) -> jax.Array:
     if bias is None:
         return z
     # A product that was transposed has one bias for all its columns.
-    return z + (bias[0, 0].astype(F32) if bias.shape[1] == 1 else load())
+    return z + (bias[0, 0].astype(F32) if bias.shape[1] == 1 else read())
 
 
 def _scalars(index: jax.Array, a: Any, b: Any, bias: Any) -> tuple[jax.Array, Any]:
@@ -122,7 +121,7 @@ def _sum_of_rows(n: int, k: int, tiles: MosaicGpuVectorTiles) -> tuple[int, _Par
             return sums + block.spread(block.load_per_row(a.at[0, depth])) * block.load(b.at[depth, across])
 
         def load_bias() -> jax.Array:
-            return plgpu.load(bias.at[0, across], layout=block.layout.reduce(0), optimized=False).astype(F32)
+            return load(bias.at[0, across], block.layout.reduce(0)).astype(F32)
 
         z = jnp.sum(lax.fori_loop(0, k // block.rows, add_step, block.zeros()), axis=0)
         return _add_bias(z, bias, load_bias), (0, across)

@@ -21,7 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from mp_kernels import mosaic_gpu_opaque
 from mp_kernels.backend import F32, result
 from mp_kernels.chips import Chip
-from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, program_grid, start
+from mp_kernels.mosaic_gpu_common import WARPGROUP, Block, apply, divide, load, program_grid, start
 from mp_kernels.unscale.formulas import SHIFTS, magnitude, scaled_squares
 from mp_kernels.unscale.problem import StatsProblem, TreeProblem, UnscaleProblem
 from mp_kernels.unscale.tiles.mosaic_gpu import MosaicGpuTiles, Run, mosaic_gpu_candidates, share_out
@@ -179,10 +179,10 @@ def _visit(
         offset = first * WARPGROUP + index * kind.length
         where = (group, offset) if single else (pl.ds(group, 1), pl.ds(offset, kind.length))
 
-        def load(source: Any, _: Any) -> jax.Array:
-            return source[where] if single else plgpu.load(source.at[where], layout=layout, optimized=False)
+        def read(source: Any, _: Any) -> jax.Array:
+            return source[where] if single else load(source.at[where], layout)
 
-        values = on_member(load).astype(F32) * inv_scale
+        values = on_member(read).astype(F32) * inv_scale
         if kind.out_dtype is None:
             sizes = apply(magnitude, values)
             sums = [old + total(new) for old, new in zip(partial[1:], scaled_squares(sizes), strict=True)]
