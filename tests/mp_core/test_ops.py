@@ -31,11 +31,13 @@ def test_the_dtype_of_a_product(a, b, options, expected):
     np.testing.assert_array_equal(y, np.full((3, 3), 4).astype(expected), strict=True)
 
 
+@pytest.mark.filterwarnings("error:Casting.*complex")
 def test_gradients_of_complex_and_of_half_integer_products():
     z = jnp.asarray(X * (1 + 2j))
     for fn in (
         lambda matmul: jax.grad(lambda z: jnp.abs(matmul(z, z.T)).sum())(z),
         lambda matmul: jax.grad(lambda x: jnp.abs(matmul(x, z.T)).sum())(X),
+        lambda matmul: jax.grad(lambda x: jnp.abs(matmul(x, x.T, preferred_element_type=C64)).sum())(X),
         lambda matmul: jax.grad(lambda x: matmul(x, 2 * X.T.astype(I32)).sum())(X),
     ):
         np.testing.assert_allclose(fn(mp.matmul), fn(jnp.matmul), rtol=1e-6, strict=True)

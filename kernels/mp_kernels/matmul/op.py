@@ -16,7 +16,7 @@ from mp_kernels import compat, partition
 from mp_kernels.backend import BF16, F16, F32, widened
 from mp_kernels.matmul import reference
 from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.matmul.reference import Shield, positions
+from mp_kernels.matmul.reference import Shield, cast, positions
 from mp_kernels.op import Arrays, Avals, Axes, Call, Labels, Launch, Op, Shards, is_live, zero_tangent
 
 
@@ -57,7 +57,7 @@ class Dot(Op):
         return Labels(operands, (self.result,) * len(self.out_dtypes))
 
     def prepare(self, *args: jax.Array) -> Arrays:
-        return [args[0].astype(self.compute), args[1].astype(self.compute), *args[2:]]
+        return [cast(args[0], self.compute), cast(args[1], self.compute), *args[2:]]
 
     def reference(self, *args: jax.Array) -> Arrays:
         return self._in_jnp(args, self._sum_dtype, self._shield(jax.default_backend()))
@@ -279,19 +279,19 @@ class DotTangent(Op):
 
     def _sum_of(self, product: Call, args: Arrays) -> Arrays:
         wide = self.dot._bare(self.dot._sum_dtype)
-        return [(product(wide, *args[:2])[0] + product(wide, *args[2:])[0]).astype(self.out_dtypes[0])]
+        return [cast(product(wide, *args[:2])[0] + product(wide, *args[2:])[0], self.out_dtypes[0])]
 
     def batched(self, mapped: Sequence[bool], mesh_axes: Any) -> tuple[Op, Sequence[bool]]:
         dot, needed = self.dot.batched([any(mapped[::2]), any(mapped[1::2])], mesh_axes)
         return dataclasses.replace(self, dot=dot), [*needed, *needed]
 
     def transpose(self, call: Call, cotangents: Sequence[Any], args: Sequence[Any]) -> Sequence[Any]:
-        cast = [g.astype(self.dot.compute) if is_live(g) else g for g in cotangents]
+        rounded = [cast(g, self.dot.compute) if is_live(g) else g for g in cotangents]
         return [
             cotangent
             for pair in (args[:2], args[2:])
             for cotangent in (
-                self.dot.transpose(call, cast, pair)
+                self.dot.transpose(call, rounded, pair)
                 if any(map(ad.is_undefined_primal, pair))
                 else (None, None)
             )

@@ -3,6 +3,7 @@
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
@@ -22,6 +23,12 @@ def dimension_numbers(lhs: Axes, rhs: Axes, result: Axes) -> Any:
 
 def positions(axes: Axes, labels: Any) -> tuple[int, ...]:
     return tuple(axes.index(label) for label in labels)
+
+
+def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Where the factors or the result are partly complex, a real array's cotangent is the real part."""
+    drops = jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating)
+    return (x.real if drops else x).astype(dtype)
 
 
 def product(
@@ -77,4 +84,4 @@ def epilogue(
     if bias is not None:
         sums = sums + bias.astype(sums.dtype)
     values = (sums,) if activation is None else activate(activation, sums)
-    return [value.astype(dtype) for value, dtype in zip(values, out_dtypes, strict=False)]
+    return [cast(value, dtype) for value, dtype in zip(values, out_dtypes, strict=False)]
