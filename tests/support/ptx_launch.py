@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import pathlib
 import random
@@ -20,6 +21,7 @@ from tests.support.ptx_program import SPACE, TENSOR_MAPS, Program, TensorMap
 from tests.support.ptx_warp import parse
 
 _SHARED_MEMORY = {"__dynamic_shmem__0": 1024}
+_serial_numbers = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +60,17 @@ def _buffers_of_parameters(passes):
     return [int(offsets.get(pointers[name], 0)) if name in pointers else None for name in arguments]
 
 
-@functools.cache  # Mosaic GPU dumps a kernel only the first time that it meets it
+def _under_a_new_name():
+    """Mosaic GPU dumps a kernel only the first time that it meets it, and two tiles can give one kernel."""
+    original = plgpu.kernel
+
+    def renamed(body, *, kernel_name, **options):
+        return original(body, kernel_name=f"{kernel_name}_{next(_serial_numbers)}", **options)
+
+    return mock.patch.object(plgpu, "kernel", renamed)
+
+
+@functools.cache
 def build(problem, tiles):
     """The problem must take one launch."""
     tensor_maps = []
@@ -66,6 +78,7 @@ def build(problem, tiles):
         tempfile.TemporaryDirectory() as dump,
         mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=dump),
         _recording_tensor_maps(tensor_maps),
+        _under_a_new_name(),
     ):
         lower_on(
             target_mesh("h100"), hopper.kernel(problem, tiles), hopper.operand_types(problem), ()
