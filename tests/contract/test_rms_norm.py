@@ -73,11 +73,23 @@ def test_rows_that_the_cpu_takes_in_blocks_with_some_left_over(backend, dtype, m
         check_add_norm(backend, (3, 15, 77), dtype, F32)
 
 
-def test_the_overflow_guard_of_jnp_on_gpus():
-    x = np.float32([[3, 4], [1e30, 0]])
-    y = jax.jit(lambda x: x * reference.row_inv_rms(x, 1e-6, "remainder"))(x)
-    assert_accurate(y[0], oracles.rms_norm(x[0]))
-    assert np.isnan(y[1]).all()
+@pytest.mark.parametrize("guard", ["select", "remainder", "root"])
+def test_an_overflow_guard_changes_no_other_row(guard):
+    x = np.float32([[1e30, 0], [3, 4], [1e19, 1e19], [1e-20, 0]])
+    eps = reference.LEAST_EPS_FOR_ROOT
+    y = jax.jit(lambda x: x * reference.row_inv_rms(x, eps, guard))(x)
+    assert np.isnan(y[0]).all()
+    for row in range(1, len(x)):
+        assert_accurate(y[row], oracles.rms_norm(x[row], eps=eps))
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-30, reference.LEAST_EPS_FOR_ROOT, 1e-6])
+def test_many_rows_of_every_magnitude_in_jnp(eps):
+    """Enough bf16 rows for the CPU's fastest path."""
+    sizes = 2.0 ** np.linspace(-55, 58, 4096)[:, None]
+    x = (np.random.default_rng(0).standard_normal((4096, 128)) * sizes).astype(BF16)
+    y = np.float64(mp.rms_norm(x, eps=eps, backend="jnp"))
+    np.testing.assert_allclose(y, oracles.rms_norm(x, eps=eps), rtol=2.0**-8 * 1.01)
 
 
 @over(slow=("mosaic_gpu",))

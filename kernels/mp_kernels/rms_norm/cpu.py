@@ -21,7 +21,6 @@ from mp_kernels.rms_norm import reference
 _ELEMENTS_A_CORE = 65536
 _FEWEST_BLOCKS = 4  # below this, the whole array is about as near as a block
 _FEWEST_STREAMED_ROWS = 4096  # the library leaves smaller arrays, such as the rows' sums, to others
-_PROBED_COLUMNS = 4
 
 
 def block_rows(x: jax.Array) -> int | None:
@@ -70,12 +69,6 @@ def _over_blocks(fn: Callable[..., Any], operands: Arrays, block: int, total: An
 
 
 def suits_library(x: jax.Array) -> bool:
-    """XLA's CPU library streams a lone, unguarded bf16 norm of this shape faster than blocks can."""
+    """XLA's CPU library streams a lone bf16 norm of this shape faster than blocks can."""
     concrete = not jax.export.is_symbolic_dim(x.size)
     return concrete and math.prod(x.shape[:-1]) >= _FEWEST_STREAMED_ROWS
-
-
-def unless_overflowed(y: jax.Array, guarded: Callable[[], jax.Array]) -> jax.Array:
-    """An unguarded row whose squares overflowed is all zeros. If a row starts like one, all is done again."""
-    suspect = (~(jnp.abs(y[..., :_PROBED_COLUMNS]) > 0)).all(-1).any()
-    return jax.lax.cond(suspect, guarded, lambda: y)

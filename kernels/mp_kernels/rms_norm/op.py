@@ -134,13 +134,12 @@ class Norm(_Norm):
                 self, operands=self.operands[:-1], results=("y",), out_dtypes=self.out_dtypes[:1]
             )
             return [*lone.in_xla(total, *args[1:-1], platform=platform, alone=True, split_sums=False), total]
-        spares_a_copy = x.dtype == F16 or (x.dtype == BF16 and not compat.CPU_LOOPS_WIDEN_BF16)
-        block = self._cpu_block(args) if spares_a_copy else None
-        if {x.dtype, *self.out_dtypes} == {BF16} and cpu.suits_library(x):
+        streams = {x.dtype, *self.out_dtypes} == {BF16} and cpu.suits_library(x)
+        if streams and self.eps >= reference.LEAST_EPS_FOR_ROOT:
             # Fenced, or it would share its casts with the backward pass, and they would be written out.
-            (unguarded,) = self.reference(*jax.lax.optimization_barrier(args), guard="none")
-            return [cpu.unless_overflowed(unguarded, lambda: self.reference(*args, block=block)[0])]
-        return self.reference(*args, block=block)
+            return self.reference(*jax.lax.optimization_barrier(args), guard="root")
+        spares_a_copy = x.dtype == F16 or (x.dtype == BF16 and not compat.CPU_LOOPS_WIDEN_BF16)
+        return self.reference(*args, block=self._cpu_block(args) if spares_a_copy else None)
 
     def reference(self, *args: jax.Array, guard: Guard = "select", block: int | None = None) -> Arrays:
         wide = self._widened(args)

@@ -10,9 +10,10 @@ import numpy as np
 from mp_kernels.rms_norm.formulas import inverse_rms
 
 # How a sum of squares that overflowed becomes NaN. XLA makes one pass of a norm only if that sum has a single
-# use, and "select" is a second one. "remainder" is not, but is exact and fused on GPUs only. With "none", the
-# caller must see to it.
-Guard = Literal["select", "remainder", "none"]
+# use, and "select" is a second one. "remainder" is not, but is exact and fused on GPUs only. "root" is not
+# either, and the CPU's library fuses it, but it needs an eps of at least `LEAST_EPS_FOR_ROOT`.
+Guard = Literal["select", "remainder", "root"]
+LEAST_EPS_FOR_ROOT = 2.0**-80
 
 
 def rounded_sum(x: jax.Array, residual: jax.Array, wide: np.dtype) -> tuple[jax.Array, jax.Array]:
@@ -30,8 +31,11 @@ def row_inv_rms(x: jax.Array, eps: float, guard: Guard = "select") -> jax.Array:
     if guard == "select":
         return inverse_rms(squares, _width(x), eps)
     if guard == "remainder":
-        squares = jax.lax.rem(squares, np.array(np.inf, x.dtype))
-    return jax.lax.rsqrt(squares * (1 / _width(x)) + eps)
+        return jax.lax.rsqrt(jax.lax.rem(squares, np.array(np.inf, x.dtype)) * (1 / _width(x)) + eps)
+    # The quotient of a finite sum is at least 2⁻⁸⁸, which the subtraction leaves as it is. That of an
+    # infinite sum is 0, and becomes negative.
+    quotient = 2.0**40 / (squares * (1 / _width(x)) + eps)
+    return jnp.sqrt(quotient - 2.0**-120) * 2.0**-20
 
 
 def forward(x: jax.Array, multiplier: jax.Array | None, inv_rms: jax.Array) -> jax.Array:
