@@ -23,6 +23,7 @@ def test_a_block_under_auto_moves_no_more_bytes_than_plain_jnp(target):
     assert ours.bytes_moved <= plain.bytes_moved
 
 
+@pytest.mark.slow
 @on("h100")
 def test_a_block_under_auto_moves_fewer_bytes_on_an_h100(target):
     ours, plain = beside_its_baseline(target, "block")
@@ -36,6 +37,7 @@ def test_an_adamw_step_moves_no_more_bytes_than_jmp_in_fewer_launches(target):
     assert ours.bytes_moved <= jmp.bytes_moved
 
 
+@pytest.mark.slow
 @on("h100")
 def test_a_gradient_under_autocast_needs_at_most_seven_tenths_of_the_memory(target):
     ours, full = beside_its_baseline(target, "autocast")
