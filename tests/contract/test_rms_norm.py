@@ -87,8 +87,8 @@ def test_an_overflow_guard_changes_no_other_row(guard):
 def test_many_rows_of_every_magnitude_in_jnp(eps):
     """Enough bf16 rows for the CPU's fastest path."""
     sizes = 2.0 ** np.linspace(-55, 58, 4096)[:, None]
-    x = (np.random.default_rng(0).standard_normal((4096, 128)) * sizes).astype(BF16)
-    y = np.float64(mp.rms_norm(x, eps=eps, backend="jnp"))
+    x = normal(0, (4096, 128), BF16, sizes)
+    y = f64(mp.rms_norm(x, eps=eps, backend="jnp"))
     np.testing.assert_allclose(y, oracles.rms_norm(x, eps=eps), rtol=2.0**-8 * 1.01)
 
 
