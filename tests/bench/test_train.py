@@ -35,6 +35,12 @@ def train(capsys, *arguments):
     return status, *capsys.readouterr()
 
 
+def assert_ran_on(backend, output):
+    explained = dict(re.findall(r"\d+ x (\w+) +(\w+)", output))
+    for op in ("matmul", "linear", "rms_norm", "add_rms_norm"):
+        assert explained[op] == explained[f"{op}_bwd"] == explained["grad_stats"] == backend
+
+
 def final_losses(output):
     """Ours, the f32 run's, and the unigram entropy."""
     return [float(loss) for loss in re.findall(r"^  (\d+\.\d{4})  ", output, re.MULTILINE)]
@@ -57,6 +63,7 @@ def test_a_tiny_run_through_the_kernels_learns_and_reports(capsys, tmp_path):
     assert ("kernels are interpreted here" in output) == (jax.default_backend() == "cpu")
     assert re.search(r"60/60 .*loss \d.*scale \d.*skipped \d", progress)
     assert picture.read_bytes().startswith(b"\x89PNG")
+    assert_ran_on(job.choose_backend(None, jax.default_backend())[0], output)
 
 
 @functools.cache
@@ -80,9 +87,7 @@ def test_the_full_run_beats_unigrams_and_matches_f32(backend, dtype):
     ours = final_losses(output)[0]
     assert ours < entropy
     assert ours == pytest.approx(reference, rel=0.02)
-    explained = dict(re.findall(r"\d+ x (\w+) +(\w+)", output))
-    for op in ("matmul", "linear", "rms_norm", "add_rms_norm"):
-        assert explained[op] == explained[f"{op}_bwd"] == explained["grad_stats"] == backend
+    assert_ran_on(backend, output)
 
 
 # Powers of two change no f32 rounding. In f16 they move the subnormals, so there the scale is held.

@@ -131,6 +131,7 @@ def test_leaves_of_every_kind(backend):
         "python": 2.0,
         "scalar": np.float32(-6),
     }
+    backend.lower("unscale grad_stats", everything(backend), inexact, 4.0)
     (out, finite), stats, all_finite = everything(backend)(untouched | inexact, mp.StaticLossScale(4))
     assert finite & stats.finite & all_finite
     assert all(out[name] is leaf and stats.max_abs[name] is None for name, leaf in untouched.items())

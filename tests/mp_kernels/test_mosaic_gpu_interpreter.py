@@ -12,6 +12,7 @@ from mp_kernels import mosaic_gpu_interpreter
 from tests.support import hopper
 from tests.support import kernel_cases as cases
 from tests.support.accuracy import assert_accurate, f64, normal
+from tests.support.backends import Backend
 
 pytestmark = hopper.needs_mosaic_gpu
 
@@ -44,12 +45,11 @@ def test_every_device_can_wait_for_a_kernel_of_three_warpgroups_at_once():
         (4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4]
     )
 
-    @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(jax.P("x"), jax.P()), out_specs=jax.P("x"))
     def product(a, b):
         return mp.matmul(a, b, backend="mosaic_gpu", interpret=True)
 
-    assert_accurate(product(a, b), f64(a) @ f64(b))
+    assert_accurate(Backend("mosaic_gpu", interpret=True).run("matmul", product, a, b), f64(a) @ f64(b))
 
 
 @pytest.mark.parametrize("forget", [pytest.param("wait", marks=pytest.mark.slow), "commit"])

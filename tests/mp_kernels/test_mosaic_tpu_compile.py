@@ -173,6 +173,7 @@ def test_a_tree_takes_one_launch_a_leaf_and_at_most_twenty_more(target, op):
 @on_v5e
 def test_donated_leaves_are_unscaled_in_place(target):
     report = compiled(target, hundred_leaves, mp.unscale_and_check, F32, donate=(0,))
+    assert report.pallas_launches == 100
     assert report.aliased_bytes >= sum(
         4 * leaf.size for leaf in hundred_leaves(mp.unscale_and_check, F32).args[0]
     )

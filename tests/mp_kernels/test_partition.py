@@ -274,10 +274,13 @@ def test_axis_name_makes_the_flag_agree(backend, mapping):
     x, devices = np.ones((4, 128), F32), jax.devices("cpu")[:4]
     x[2, -1] = np.inf
     if mapping == "pmap":
-        actual = jax.pmap(flags, "i", devices=devices)(x)
+        mapped = jax.pmap(flags, "i", devices=devices)
+        assert kernels_in(mapped.lower(x).as_text(debug_info=True)) == backend.expect("unscale grad_stats")
+        actual = mapped(x)
     else:
         mesh = jax.make_mesh((4,), ("i",), (AUTO,), devices=devices)
-        actual = jax.jit(jax.shard_map(flags, mesh=mesh, in_specs=P("i"), out_specs=P("i")))(x.ravel())
+        mapped = jax.shard_map(flags, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
+        actual = backend.run("unscale grad_stats", mapped, x.ravel())
     expected = np.zeros((4, 3), bool)
     expected[:, 0] = [True, True, False, True]
     np.testing.assert_array_equal(np.reshape(actual, (4, 3)), expected)

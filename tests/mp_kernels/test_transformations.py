@@ -216,6 +216,7 @@ def test_a_backward_pass_can_be_transposed_again():
 @over(slow=("mosaic_gpu", "mosaic_tpu"))
 def test_eval_shape_and_disable_jit(backend):
     args = layer_arguments(backend)
+    backend.lower("matmul rms_norm", layer(backend), *args)
     result = jax.eval_shape(layer(backend), *args)
     with jax.disable_jit():
         y = layer(backend)(*args)
@@ -229,7 +230,7 @@ def test_only_donated_leaves_are_overwritten(backend, donate):
     host = [normal(0, (128, 256), F32), normal(1, (128,), F32)]
     tree = jax.tree.map(jnp.array, host)
     fn = functools.partial(mp.unscale_and_check, loss_scale=2, **backend.options)
-    out, _ = jax.jit(fn, donate_argnums=(0,) * donate)(tree)
+    out, _ = backend.run("unscale", fn, tree, donate_argnums=(0,) * donate)
     assert_same(out, [f64(leaf) / 2 for leaf in host])
     assert [leaf.is_deleted() for leaf in tree] == [donate] * 2
     if not donate:

@@ -56,10 +56,15 @@ class Backend:
     def expect(self, kernels):
         return set() if self.name == "jnp" else {(kernel, self.name) for kernel in kernels.split()}
 
-    def run(self, kernels, fn, *args):
-        """`fn(*args)`, whose program must hold just these kernels, and no leaf left to jnp."""
-        lowered = jax.jit(fn).lower(*args)
+    def lower(self, kernels, fn, *args, **jit_options):
+        """The program of `fn(*args)`, which must hold just these kernels."""
+        lowered = jax.jit(fn, **jit_options).lower(*args)
         assert kernels_in(lowered.as_text(debug_info=True)) == self.expect(kernels)
+        return lowered
+
+    def run(self, kernels, fn, *args, **jit_options):
+        """`fn(*args)`, through just these kernels, and with no leaf left to jnp."""
+        lowered = self.lower(kernels, fn, *args, **jit_options)
         if "unscale" in kernels or "grad_stats" in kernels:
             assert not any("go to jnp" in row.reason for row in mp.explain(fn, *args).rows)
         return lowered.compile()(*args)
