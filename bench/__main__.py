@@ -1,4 +1,4 @@
-"""`python -m bench train | ops | compile`."""
+"""`python -m bench train | ops | compile | chip`."""
 
 import argparse
 import importlib
@@ -8,7 +8,8 @@ import sys
 COMMANDS = {
     "train": "train a small byte-level model through the fused ops",
     "ops": "time the ops on this machine's device, beside plain jnp",
-    "compile": "count launches, bytes and registers for a chip that need not be there",
+    "compile": "count launches, bytes and registers for a chip, without having one",
+    "chip": "check, time and tune the kernels on this machine's accelerator, in 9 minutes",
 }
 
 
@@ -22,7 +23,7 @@ def main() -> int:
     command = parser.parse_args(sys.argv[1:2]).command
     # A plain checkout works without being installed.
     sys.path.append(str(pathlib.Path(__file__).resolve().parents[1] / "kernels"))
-    # Imported late: each command sets up its environment before JAX reads it.
+    # Imported late, because each command sets up its environment before JAX reads it.
     return int(importlib.import_module(f"bench.{command}.cli").main(sys.argv[2:]))
 
 

@@ -1,16 +1,22 @@
-"""The private parts of JAX and Haiku that `mp_core` can't do without."""
+"""Every use of private JAX and Haiku API in `mp_core`."""
 
+import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import find_top_trace
+from jax.extend.core import JaxprEqn, Literal, Var, find_top_trace
 
 _LOOPS = frozenset({"scan", "fori_loop", "while_body"})
 
 
+def is_eager() -> bool:
+    """Returns whether no JAX transformation is running around the caller."""
+    return type(find_top_trace(())).__name__ == "EvalTrace"
+
+
 def loop_depth() -> int:
-    """How many loop bodies are being traced around the caller."""
+    """Returns the number of `scan`, `fori_loop` and `while_loop` bodies being traced around the caller."""
     depth, trace = 0, find_top_trace(())
     while trace is not None:
         debug_info = getattr(getattr(trace, "frame", None), "debug_info", None)
@@ -20,29 +26,64 @@ def loop_depth() -> int:
 
 
 def is_traced_argument(value: Any) -> bool:
-    """Whether `value` is an argument of the function being traced, as opposed to something computed in it."""
-    # Under vmap, `val` is the batch; in a jaxpr's trace, it is the variable.
+    """Returns whether `value` is an input of the function being traced, and not an intermediate value."""
+    # The `val` of a vmap tracer is the batched value. The `val` of a jaxpr tracer is its variable.
     while isinstance(getattr(value, "val", None), jax.core.Tracer):
         value = value.val
     frame = getattr(getattr(value, "_trace", None), "frame", None)
     return frame is not None and any(var is getattr(value, "val", None) for var in frame.invars)
 
 
+def is_differentiated(value: Any) -> bool:
+    """Returns whether a derivative is being taken with respect to `value`. A `jit` in between hides that."""
+    while isinstance(value, jax.core.Tracer) and not hasattr(value, "tangent"):
+        value = getattr(value, "val", None)
+    return isinstance(value, jax.core.Tracer)
+
+
+def jaxpr_atom(value: Any) -> Var | Literal | None:
+    """Returns the variable or literal that stands for `value` in a jaxpr, if `value` is a jaxpr's tracer."""
+    atom = getattr(value, "val", None) if isinstance(value, jax.core.Tracer) else None
+    return atom if isinstance(atom, Var | Literal) else None
+
+
+def allow_closures_in_forward_rule(eqn: JaxprEqn) -> None:
+    """Lets a `custom_vjp` equation's forward rule close over tracers of the trace that made the equation.
+
+    Newer JAX versions raise if they find one, by comparing its trace with the one that the rule remembers.
+    Autocast substitutes live values for those tracers, so this makes the rule remember a stand-in.
+    """
+
+    def cell(function: Any, name: str) -> Any:
+        names = getattr(getattr(function, "__code__", None), "co_freevars", ())
+        return function.__closure__[names.index(name)] if name in names else None
+
+    memoized = cell(getattr(eqn.params.get("fwd_jaxpr_thunk"), "f", None), "fn")
+    if memoized and (trace := cell(memoized.cell_contents, "self")):
+        trace.cell_contents = types.SimpleNamespace(requires_low=trace.cell_contents.requires_low)
+
+
 def haiku_frames() -> list[int]:
-    """One id for each running `hk.transform`, outermost first."""
+    """Returns one id for each running `hk.transform`, outermost first."""
     from haiku._src.base import frame_stack
 
     return [frame.frame_id for frame in frame_stack][::-1]
 
 
 def haiku_lift_prefix(module: Any) -> str | None:
-    """If `module` is the one behind an `hk.lift`, the name that it files the inner parameters under."""
+    """Returns the prefix that `hk.lift` adds to parameter names, or None if `module` is not a lift."""
     from haiku._src.lift import LiftingModule
 
     return module.prefix_name if isinstance(module, LiftingModule) else None
 
 
 def is_innermost_haiku_interceptor(interceptor: Callable[..., Any]) -> bool:
+    """Returns whether no other method interceptor was installed after `interceptor`."""
     from haiku._src.module import interceptor_stack
 
     return bool(interceptor_stack.peek() == interceptor)
+
+
+def haiku_attention_heads(layer: Any, x: Any, name: str) -> Any:
+    """Applies the projection of a `hk.MultiHeadAttention` that is called `name`, and splits the heads."""
+    return layer._linear_projection(x, layer.key_size, name)

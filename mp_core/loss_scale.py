@@ -1,4 +1,4 @@
-"""The three loss scales, and `select_tree`."""
+"""Loss scales, which keep small float16 gradients from underflowing, and `select_tree`."""
 
 import dataclasses
 import sys
@@ -14,68 +14,188 @@ __all__ = ["DynamicLossScale", "LossScale", "NoOpLossScale", "StaticLossScale", 
 
 T = TypeVar("T")
 
-# Gradients that are all zero never overflow, so without a ceiling the scale would grow until its reciprocal
-# flushed every later gradient to zero.
-GROWTH_CEILING = 2.0**64
+# All-zero gradients never overflow. Without a limit, the scale would then grow until multiplying by its
+# reciprocal flushed every later gradient to zero.
+MAX_GROWN_SCALE = 2.0**64
 # Between these, a scale and its reciprocal are both normal f32 numbers.
 SMALLEST_SCALE = 2.0**-126
 LARGEST_SCALE = 2.0**126
 
 
 class _FlagError(ValueError, AssertionError):
-    """Also an AssertionError, because that is what code written for jmp catches."""
+    """A flag is not a boolean scalar. Code written for jmp catches this as an AssertionError."""
 
 
 @dataclasses.dataclass(frozen=True)
 class NoOpLossScale:
-    """Does nothing: for bf16 and f32, which have the range to go without scaling."""
+    """A loss scale that does nothing. Use it with bfloat16 and float32, whose range needs no scaling.
+
+    Example:
+        >>> import mp_core as mp
+        >>> mp.NoOpLossScale().loss_scale
+        1
+    """
 
     @property
     def loss_scale(self) -> int:
+        """The scale factor, which is always 1."""
         return 1
 
     def scale(self, tree: T) -> T:
+        """Does nothing.
+
+        Args:
+            tree: A loss, or any pytree.
+
+        Returns:
+            `tree` itself.
+
+        Example:
+            >>> import mp_core as mp
+            >>> mp.NoOpLossScale().scale(0.5)
+            0.5
+        """
         return tree
 
     def unscale(self, tree: T) -> T:
+        """Does nothing.
+
+        Args:
+            tree: A pytree of gradients.
+
+        Returns:
+            `tree` itself.
+
+        Example:
+            >>> import mp_core as mp
+            >>> mp.NoOpLossScale().unscale({"w": 0.5})
+            {'w': 0.5}
+        """
         return tree
 
     def adjust(self, grads_finite: ArrayLike) -> Self:
+        """Returns the scale for the next step, which is the same one.
+
+        Args:
+            grads_finite: Ignored.
+
+        Returns:
+            This loss scale.
+
+        Example:
+            >>> import mp_core as mp
+            >>> mp.NoOpLossScale().adjust(False)
+            NoOpLossScale()
+        """
         return self
 
 
 @dataclasses.dataclass(frozen=True)
 class StaticLossScale:
-    """Scales by a constant. As a pytree it has no leaves, unless it was built from a traced value."""
+    """A loss scale with a constant factor.
+
+    As a pytree it has no leaves, unless it was built from a traced value.
+
+    Args:
+        loss_scale: The factor, a real scalar. A power of two adds no rounding error.
+
+    Raises:
+        TypeError: If `loss_scale` is not a real number.
+        ValueError: If it is not a scalar.
+
+    Example:
+        >>> import mp_core as mp
+        >>> mp.StaticLossScale(1024)
+        StaticLossScale(loss_scale=1024.0)
+    """
 
     loss_scale: Any
 
     def __post_init__(self) -> None:
         _check_real_scalar("StaticLossScale", "loss_scale", self.loss_scale)
-        object.__setattr__(self, "loss_scale", _as_setting(self.loss_scale))
+        object.__setattr__(self, "loss_scale", _as_static_field(self.loss_scale))
 
     def scale(self, tree: T) -> T:
-        """Multiplies every leaf by the scale. Half-precision leaves come back as f32."""
+        """Multiplies every leaf by the scale.
+
+        Args:
+            tree: A loss, or any pytree of arrays.
+
+        Returns:
+            The scaled pytree. Half-precision leaves are returned as float32, so that they cannot overflow.
+
+        Example:
+            >>> import jax.numpy as jnp
+            >>> import mp_core as mp
+            >>> mp.StaticLossScale(1024).scale(jnp.float16(100))
+            Array(102400., dtype=float32)
+        """
         return _multiply(tree, self.loss_scale, invert=False)
 
     def unscale(self, tree: T) -> T:
-        """Multiplies every leaf by the scale's reciprocal. Half-precision leaves come back as f32."""
+        """Multiplies every leaf by the reciprocal of the scale.
+
+        Args:
+            tree: A pytree of scaled gradients.
+
+        Returns:
+            The unscaled pytree. Half-precision leaves are returned as float32, so that they cannot underflow.
+
+        Example:
+            >>> import jax.numpy as jnp
+            >>> import mp_core as mp
+            >>> mp.StaticLossScale(1024).unscale({"w": jnp.float16(512)})
+            {'w': Array(0.5, dtype=float32)}
+        """
         return _multiply(tree, self.loss_scale, invert=True)
 
     def adjust(self, grads_finite: ArrayLike) -> Self:
+        """Returns the scale for the next step, which is the same one.
+
+        Args:
+            grads_finite: Ignored.
+
+        Returns:
+            This loss scale.
+
+        Example:
+            >>> import mp_core as mp
+            >>> mp.StaticLossScale(1024).adjust(False)
+            StaticLossScale(loss_scale=1024.0)
+        """
         return self
 
 
 @dataclasses.dataclass(frozen=True)
 class DynamicLossScale:
-    """Looks for the largest scale at which gradients stay finite.
+    """A loss scale that searches for the largest factor at which gradients stay finite.
 
-    The scale grows by `factor` after `period` finite steps in a row, up to 2**64, and shrinks by `factor` on
-    every other step, down to `min_loss_scale`.
+    The scale is multiplied by `factor` after `period` consecutive steps with finite gradients, up to 2**64.
+    It is divided by `factor` after every step whose gradients are not finite, down to `min_loss_scale`.
 
-    Its leaves are `loss_scale` (always f32) and `counter` (int32). The other fields are settings: they are
-    part of the pytree's structure, so they pass through `jit` and `scan`, and a checkpoint library takes them
-    from the tree that it restores into. Only a `min_loss_scale` that is traced becomes a third leaf.
+    As a pytree, its leaves are `loss_scale` (always float32) and `counter` (int32). The other fields are
+    static: they are part of the tree structure, so they survive `jit` and `scan`, and a checkpoint library
+    takes them from the tree that it restores into. A traced `min_loss_scale` becomes a third leaf.
+
+    Args:
+        loss_scale: The current scale, from 2**-126 to 2**126.
+        counter: The number of finite steps since the scale last changed.
+        period: The number of consecutive finite steps after which the scale grows.
+        factor: The factor by which the scale grows and shrinks. It must be at least 1.
+        min_loss_scale: The scale does not shrink below this.
+
+    Raises:
+        TypeError: If an argument is not a real number, or if `period` or `factor` is a traced value.
+        ValueError: If an argument is not a scalar or is out of range.
+
+    Example:
+        >>> import jax
+        >>> import mp_core as mp
+        >>> scale = mp.DynamicLossScale()
+        >>> grads = scale.unscale(jax.grad(lambda w: scale.scale(w * w))(3.0))
+        >>> scale = scale.adjust(mp.all_finite(grads))
+        >>> float(grads), float(scale.loss_scale), int(scale.counter)
+        (6.0, 32768.0, 1)
     """
 
     loss_scale: Any = 2.0**15
@@ -104,58 +224,123 @@ class DynamicLossScale:
             counter=jnp.asarray(self.counter, jnp.int32),
             period=int(self.period),
             factor=self.factor if type(self.factor) is int else float(self.factor),
-            min_loss_scale=_as_setting(self.min_loss_scale),
+            min_loss_scale=_as_static_field(self.min_loss_scale),
         )
 
     def scale(self, tree: T) -> T:
-        """Multiplies every leaf by the scale. Half-precision leaves come back as f32."""
+        """Multiplies every leaf by the current scale.
+
+        Args:
+            tree: A loss, or any pytree of arrays.
+
+        Returns:
+            The scaled pytree. Half-precision leaves are returned as float32, so that they cannot overflow.
+
+        Example:
+            >>> import jax.numpy as jnp
+            >>> import mp_core as mp
+            >>> mp.DynamicLossScale(1024.0).scale(jnp.float16(100))
+            Array(102400., dtype=float32)
+        """
         return _multiply(tree, self.loss_scale, invert=False)
 
     def unscale(self, tree: T) -> T:
-        """Multiplies every leaf by the scale's reciprocal. Half-precision leaves come back as f32."""
+        """Multiplies every leaf by the reciprocal of the current scale.
+
+        Args:
+            tree: A pytree of scaled gradients.
+
+        Returns:
+            The unscaled pytree. Half-precision leaves are returned as float32, so that they cannot underflow.
+
+        Example:
+            >>> import jax.numpy as jnp
+            >>> import mp_core as mp
+            >>> mp.DynamicLossScale(1024.0).unscale({"w": jnp.float16(512)})
+            {'w': Array(0.5, dtype=float32)}
+        """
         return _multiply(tree, self.loss_scale, invert=True)
 
     def adjust(self, grads_finite: ArrayLike) -> Self:
-        """The scale for the next step, given whether this step's gradients were finite."""
+        """Returns the scale for the next step.
+
+        Args:
+            grads_finite: A boolean scalar that says whether this step's gradients were all finite.
+
+        Returns:
+            A new `DynamicLossScale`. This one is not modified.
+
+        Raises:
+            ValueError: If `grads_finite` is not a boolean scalar.
+
+        Example:
+            >>> import mp_core as mp
+            >>> scale = mp.DynamicLossScale(1024.0, period=1)
+            >>> float(scale.adjust(True).loss_scale), float(scale.adjust(False).loss_scale)
+            (2048.0, 512.0)
+        """
         finite = _as_flag("DynamicLossScale.adjust", "grads_finite", grads_finite)
         scale, counter = _as_f32(self.loss_scale), jnp.asarray(self.counter, jnp.int32)
         factor = np.float32(self.factor)
-        # The outer bounds keep a scale that starts beyond a limit from jumping the wrong way to reach it.
-        grown = jnp.maximum(scale, jnp.minimum(scale * factor, GROWTH_CEILING))
-        shrunk = jnp.minimum(scale, jnp.maximum(scale / factor, _floor(self)))
-        due = counter >= self.period - 1
+        # If the scale starts outside its limits, growing must not lower it and shrinking must not raise it.
+        grown = jnp.maximum(scale, jnp.minimum(scale * factor, MAX_GROWN_SCALE))
+        shrunk = jnp.minimum(scale, jnp.maximum(scale / factor, _min_scale(self)))
+        period_ended = counter >= self.period - 1
         return with_fields(
             self,
-            loss_scale=jnp.where(finite, jnp.where(due, grown, scale), shrunk),
-            counter=jnp.where(finite & ~due, counter + 1, 0),
+            loss_scale=jnp.where(finite, jnp.where(period_ended, grown, scale), shrunk),
+            counter=jnp.where(finite & ~period_ended, counter + 1, 0),
         )
 
 
 LossScale = NoOpLossScale | StaticLossScale | DynamicLossScale
+"""Any of the three loss scales. It works in type annotations and with `isinstance`."""
 
 
 def select_tree(pred: ArrayLike, a: T, b: T) -> T:
-    """`a` if the boolean scalar `pred` is true, else `b`. The trees must match in shapes and dtypes."""
+    """Selects one of two pytrees with a boolean that may be traced.
+
+    Use it to keep the old parameters and state when a step's gradients are not finite.
+
+    Args:
+        pred: A boolean scalar.
+        a: The pytree to return if `pred` is true.
+        b: The pytree to return otherwise. It must have the structure, shapes and dtypes of `a`.
+
+    Returns:
+        A pytree with the values of `a` or of `b`.
+
+    Raises:
+        ValueError: If `pred` is not a boolean scalar, or if the tree structures differ.
+        TypeError: If two corresponding leaves differ in shape or dtype.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import mp_core as mp
+        >>> old, new = {"w": jnp.ones(2)}, {"w": jnp.array([0.5, jnp.nan])}
+        >>> mp.select_tree(mp.all_finite(new), new, old)
+        {'w': Array([1., 1.], dtype=float32)}
+    """
     flag = _as_flag("select_tree", "pred", pred)
     return jax.tree.map(lambda on_true, on_false: jax.lax.select(flag, on_true, on_false), a, b)
 
 
 def is_loss_scale(value: object) -> bool:
-    """Whether `value` is one of our loss scales or one of jmp's."""
+    """Returns whether `value` is a loss scale of this library or of jmp."""
     if isinstance(value, LossScale):
         return True
-    # Nobody can hold one of jmp's without having imported it.
-    theirs = getattr(sys.modules.get("jmp"), "LossScale", None)
-    return theirs is not None and isinstance(value, theirs)
+    # jmp is not a dependency. If `value` is a jmp loss scale, the caller has already imported jmp.
+    jmp_loss_scale = getattr(sys.modules.get("jmp"), "LossScale", None)
+    return jmp_loss_scale is not None and isinstance(value, jmp_loss_scale)
 
 
 def as_loss_scale(caller: str, value: Any) -> LossScale:
-    """`value` as one of our loss scales; it may be one of jmp's."""
+    """Converts a jmp loss scale to the class of the same name here. `caller` is named in the error."""
     if isinstance(value, LossScale):
         return value
-    for ours in (NoOpLossScale, StaticLossScale, DynamicLossScale):
-        if is_loss_scale(value) and type(value).__name__ == ours.__name__:
-            return ours(**vars(value))
+    for cls in (NoOpLossScale, StaticLossScale, DynamicLossScale):
+        if is_loss_scale(value) and type(value).__name__ == cls.__name__:
+            return cls(**vars(value))
     raise TypeError(
         f"{caller}: loss_scale must be a DynamicLossScale, StaticLossScale or NoOpLossScale, got {value!r}. "
         "Use mp.DynamicLossScale() for float16 and mp.NoOpLossScale() for bfloat16."
@@ -163,29 +348,29 @@ def as_loss_scale(caller: str, value: Any) -> LossScale:
 
 
 def cannot_shrink(scale: LossScale) -> jax.Array:
-    """Whether an overflow would leave `scale` where it is."""
+    """Returns whether `scale` would stay the same after a step that overflows."""
     return _as_f32(scale.adjust(False).loss_scale) >= _as_f32(scale.loss_scale)
 
 
 def check_usable_scale(caller: str, value: Any) -> None:
-    """Refuses a concrete scale that can't be divided out again in f32."""
+    """Raises ValueError if a concrete scale or its reciprocal is not a positive, normal f32 number."""
     if not isinstance(value, jax.core.Tracer) and not SMALLEST_SCALE <= float(value) <= LARGEST_SCALE:
         raise ValueError(
             f"{caller}: loss_scale must be positive and finite (from 2**-126 to 2**126), got {value}. "
-            "2.0**15 suits float16; mind that float16 itself ends at 65504."
+            "2.0**15 is a good start for float16. A scale stored as float16 overflows above 65504."
         )
 
 
 def with_fields(scale: T, **fields: Any) -> T:
-    """`dataclasses.replace` without validation, for values that may be batched or stand in for arrays."""
+    """Like `dataclasses.replace`, but without validation, so values may be batched or be placeholders."""
     return _unchecked(type(scale), vars(scale) | fields)
 
 
 def leaf_names(scale: LossScale) -> tuple[str, ...]:
-    """The fields of `scale` that are pytree children, and so go into a checkpoint."""
+    """Returns the fields of `scale` that are pytree leaves, and are therefore saved in a checkpoint."""
     if isinstance(scale, DynamicLossScale):
-        traced_floor = type(scale.min_loss_scale) is not float
-        return ("loss_scale", "counter", "min_loss_scale") if traced_floor else ("loss_scale", "counter")
+        traced_minimum = type(scale.min_loss_scale) is not float
+        return ("loss_scale", "counter", "min_loss_scale") if traced_minimum else ("loss_scale", "counter")
     if isinstance(scale, StaticLossScale) and type(scale.loss_scale) is not float:
         return ("loss_scale",)
     return ()
@@ -216,7 +401,7 @@ _register(StaticLossScale)
 _register(DynamicLossScale)
 
 
-def _floor(scale: DynamicLossScale) -> jax.Array:
+def _min_scale(scale: DynamicLossScale) -> jax.Array:
     # A scale that reached zero could never grow again.
     return jnp.maximum(_as_f32(scale.min_loss_scale), SMALLEST_SCALE)
 
@@ -226,8 +411,8 @@ def _as_f32(value: Any) -> jax.Array:
     return jnp.asarray(float(value) if isinstance(value, int) else value, jnp.float32)
 
 
-def _as_setting(value: Any) -> Any:
-    """A Python float, which can be hashed as part of a pytree's structure; a tracer has to stay an array."""
+def _as_static_field(value: Any) -> Any:
+    """Converts to a Python float, which is hashable and can be a static field. A tracer stays an array."""
     return _as_f32(value) if isinstance(value, jax.core.Tracer) else float(value)
 
 
@@ -240,7 +425,7 @@ def _multiply(tree: T, scale: Any, *, invert: bool) -> T:
         if _dtype_of(leaf) == jax.dtypes.float0 or jnp.issubdtype(_dtype_of(leaf), jax.dtypes.prng_key):
             return leaf
         leaf = jnp.asarray(leaf)
-        # Narrowing the product back to f16 would turn the very values that scaling protects into inf or 0.
+        # The result stays in f32. In f16, scaled values would overflow and unscaled ones would underflow.
         wide = jnp.issubdtype(leaf.dtype, jnp.inexact) and leaf.dtype.itemsize >= 4
         dtype = leaf.dtype if wide else np.dtype(np.float32)
         factor = jnp.asarray(scale, jnp.finfo(dtype).dtype)

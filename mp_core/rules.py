@@ -1,4 +1,7 @@
-"""Class, instance and path rules: which policy each module of a model gets. Shared by the adapters."""
+"""Matches class, path and instance rules to a model's modules, to decide each module's policy.
+
+`Setting`, `Rule` and `Rank` appear in pickled models, so their names and fields must not change.
+"""
 
 import dataclasses
 import difflib
@@ -9,13 +12,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mp_core.policy import Policy, as_policy
+from mp_core.policy import Policy, PolicyLike, as_policy
 from mp_core.scope import current_policy
 
 Path = tuple[str, ...]
 
 
 def policy_or_ambient(policy: Policy | None, caller: str) -> Policy:
+    """Returns `policy`, or the ambient policy if it is None. Raises ValueError if there is neither."""
     policy = current_policy() if policy is None else policy
     if policy is None:
         raise ValueError(
@@ -27,20 +31,30 @@ def policy_or_ambient(policy: Policy | None, caller: str) -> Policy:
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """What the rules say of one module."""
+    """The policy that the rules assign to one module.
 
-    policy: Policy | None  # None: the ambient policy, at each call
-    named: bool = True  # the root, or the subject of a rule; any other module returns the compute dtype
+    Attributes:
+        policy: The policy, or None to use the ambient policy at each call.
+        named: True for the root module and for a module that a rule matches. Only those modules return the
+            policy's output dtype. A module that inherits its policy returns the compute dtype.
+    """
+
+    policy: Policy | None
+    named: bool = True
 
     def inherited(self) -> "Setting":
+        """Returns the setting for a child module that has no rule of its own."""
         return Setting(self.policy, named=False)
 
     def resolve(self) -> Policy:
+        """Returns the policy under which the module runs now."""
         policy = policy_or_ambient(self.policy, "with_policy")
         return policy if self.named else policy.with_output_dtype(policy.compute_dtype)
 
 
 class Rank(enum.IntEnum):
+    """The kind of a rule. When several rules match a module, the highest rank wins."""
+
     CLASS = 0
     PATH = 1
     INSTANCE = 2
@@ -48,13 +62,23 @@ class Rank(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """One entry of a `rules` dict. `key` is a class, a path pattern or a module instance."""
+
     rank: Rank
     key: Any
     policy: Policy
 
 
-def parse_rules(rules: Mapping[Any, Any] | None, base: type, *, instances: bool = False) -> tuple[Rule, ...]:
-    """`base` is the framework's module class, and `instances` whether its modules have a lasting identity."""
+def parse_rules(
+    rules: Mapping[Any, PolicyLike] | None, base: type, *, instances: bool = False
+) -> tuple[Rule, ...]:
+    """Validates the `rules` argument of `with_policy`.
+
+    Args:
+        rules: The user's dict, or None.
+        base: The framework's module base class.
+        instances: Whether a module instance may be a key. That requires modules to keep their identity.
+    """
     if rules is None:
         return ()
     if not isinstance(rules, Mapping):
@@ -80,54 +104,60 @@ def _rank(key: Any, base: type, instances: bool) -> Rank:
 
 
 class Matcher:
-    """Answers for one model's modules, and remembers enough to complain about unused rules."""
+    """Finds the rule for each module of one model, and records what it saw to report unused rules."""
 
     def __init__(self, rules: Sequence[Rule]) -> None:
         self._rules = rules
-        self._used: set[int] = set()
+        self.used: set[int] = set()
         self._paths: set[str] = set()
         self._classes: set[type] = set()
 
     def match(self, paths: Sequence[Path], module: Any = None) -> Setting | None:
-        """The winning rule for a module that goes by any of `paths`; `module` is None for a container."""
+        """Returns the setting from the best matching rule, or None. Among equal ranks the last rule wins.
+
+        Args:
+            paths: Every path by which the module can be named.
+            module: The module, or None for a container such as a list, which only path rules can match.
+        """
         self._paths.update("/".join(path) for path in paths)
         if module is not None:
             self._classes.add(type(module))
         found = [i for i, rule in enumerate(self._rules) if self._applies(rule, paths, module)]
-        self._used.update(found)
+        self.used.update(found)
         if not found:
             return None
         return Setting(self._rules[max(found, key=lambda i: (self._rules[i].rank, i))].policy)
 
     def check_all_used(self) -> None:
-        unused = [self._complaint(rule) for i, rule in enumerate(self._rules) if i not in self._used]
+        """Raises a ValueError that lists near misses if any rule has matched nothing so far."""
+        unused = [self.unused_rule_message(rule) for i, rule in enumerate(self._rules) if i not in self.used]
         if unused:
             raise ValueError("with_policy: " + "\n".join(unused))
 
     def _applies(self, rule: Rule, paths: Sequence[Path], module: Any) -> bool:
         if rule.rank is Rank.PATH:
             pattern = tuple(segment for segment in rule.key.split("/") if segment)
-            return any(_path_matches(pattern, path) for path in paths)
+            return any(path_matches(pattern, path) for path in paths)
         if module is None:
             return False
         if rule.rank is Rank.INSTANCE:
             return rule.key is module
         if isinstance(module, rule.key):
             return True
-        # A class with a rule of its own is not a reloaded copy of another rule's class.
-        ruled = [other.key for other in self._rules if other.rank is Rank.CLASS]
-        return any(cls not in ruled and _is_reloaded(cls, rule.key) for cls in type(module).__mro__)
+        # A class that has its own rule is never treated as a reloaded copy of another rule's class.
+        rule_classes = [other.key for other in self._rules if other.rank is Rank.CLASS]
+        return any(cls not in rule_classes and _is_reloaded(cls, rule.key) for cls in type(module).__mro__)
 
-    def _complaint(self, rule: Rule) -> str:
+    def unused_rule_message(self, rule: Rule) -> str:
         if rule.rank is Rank.PATH:
-            near = _nearest(rule.key, self._paths - {""})
+            near = nearest(rule.key, self._paths - {""})
             return (
-                f"the rule {rule.key!r} matches no module. Nearest paths: {near}. A path is matched whole, "
-                "from the root; '*' stands for one segment and '**' for any number."
+                f"the rule {rule.key!r} matches no module. Nearest paths: {near}. A pattern must match the "
+                "whole path from the root. '*' matches one segment, and '**' matches any number."
             )
         cls = rule.key if rule.rank is Rank.CLASS else type(rule.key)
         names = {_full_name(seen): seen.__name__ for seen in self._classes}
-        near = _nearest(cls.__name__, names)
+        near = nearest(cls.__name__, names)
         if rule.rank is Rank.CLASS:
             return f"the rule for class {_full_name(cls)} matches no module. Nearest classes: {near}."
         return (
@@ -136,12 +166,12 @@ class Matcher:
         )
 
 
-def _path_matches(pattern: Path, path: Path) -> bool:
+def path_matches(pattern: Path, path: Path) -> bool:
     if not pattern:
         return not path
     if pattern[0] == "**":
-        return any(_path_matches(pattern[1:], path[skip:]) for skip in range(len(path) + 1))
-    return bool(path) and _segment_matches(pattern[0], path[0]) and _path_matches(pattern[1:], path[1:])
+        return any(path_matches(pattern[1:], path[skip:]) for skip in range(len(path) + 1))
+    return bool(path) and _segment_matches(pattern[0], path[0]) and path_matches(pattern[1:], path[1:])
 
 
 def _segment_matches(pattern: str, segment: str) -> bool:
@@ -149,7 +179,10 @@ def _segment_matches(pattern: str, segment: str) -> bool:
 
 
 def _is_reloaded(cls: type, other: type) -> bool:
-    """Whether both stand for one importable name. The name of a factory's classes can't be imported."""
+    """Returns whether two classes have the same importable name, as they do after their module is reloaded.
+
+    Distinct classes made by one factory function also share a name, but that name cannot be imported.
+    """
     if _full_name(cls) != _full_name(other):
         return False
     parts = cls.__qualname__.split(".")
@@ -163,12 +196,12 @@ def _full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
-def _nearest(wanted: str, candidates: Mapping[str, str] | set[str]) -> str:
-    """The five closest candidates. A mapping gives, for each name to show, the text to compare."""
+def nearest(wanted: str, candidates: Mapping[str, str] | set[str]) -> str:
+    """Formats the five closest candidates. A mapping goes from the name to show to the text to compare."""
 
     def distance(name: str) -> tuple[bool, float, str]:
         text = candidates[name] if isinstance(candidates, Mapping) else name
-        # The commonest slip is the right name at the wrong depth.
+        # The most common mistake is the right name at the wrong depth.
         other_ending = text.rsplit("/", 1)[-1] != wanted.rsplit("/", 1)[-1]
         return other_ending, -difflib.SequenceMatcher(None, wanted, text).ratio(), name
 

@@ -1,13 +1,16 @@
-"""The ambient policy and backend. Both are part of `jit`'s cache key, so compiled functions follow them."""
+"""The default policy and backend of the ops. Both are part of `jit`'s cache key."""
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 
-from mp_core.policy import Policy, as_policy
-from mp_kernels.dispatch import BACKENDS, Request
+from mp_core.policy import Policy, PolicyLike, as_policy
+from mp_kernels.backends.table import BACKENDS
+from mp_kernels.runtime.dispatch import Request
+
+Backend: TypeAlias = Literal["auto", "jnp", "triton", "mosaic_gpu", "mosaic_tpu", "cudnn"]
 
 _policy = jax.make_user_context(None)
 _backend = jax.make_user_context(Request())
@@ -19,42 +22,112 @@ def _setting(context: Any, value: Any) -> Iterator[None]:
         yield
 
 
-def use_policy(policy: Any) -> "contextlib._GeneratorContextManager[None]":
-    """Sets the policy of our ops, as a context manager or a decorator. None lifts it, the global one too."""
+def use_policy(policy: PolicyLike | None) -> "contextlib._GeneratorContextManager[None]":
+    """Sets the default policy of this library's ops, in the current thread.
+
+    The policy does not affect plain jnp code: use `autocast` for that. A jitted function is traced again when
+    it is called under another policy.
+
+    Args:
+        policy: The policy, or None to run without any policy, even if a global one is set.
+
+    Returns:
+        A context manager, which also works as a decorator.
+
+    Raises:
+        ValueError: If `policy` is a string that does not describe a policy.
+        TypeError: If `policy` is neither a policy nor a string.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import mp_core as mp
+        >>> with mp.use_policy("c=bf16"):
+        ...     print(mp.matmul(jnp.eye(2), jnp.eye(2)).dtype)
+        bfloat16
+    """
     return _setting(_policy, None if policy is None else as_policy(policy))
 
 
-def set_global_policy(policy: Any) -> None:
-    """Sets the policy that holds, in every thread, outside any `use_policy`. None clears it."""
+def set_global_policy(policy: PolicyLike | None) -> None:
+    """Sets the default policy of this library's ops in every thread. `use_policy` overrides it.
+
+    Args:
+        policy: The policy, or None to clear it.
+
+    Raises:
+        ValueError: If `policy` is a string that does not describe a policy.
+        TypeError: If `policy` is neither a policy nor a string.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import mp_core as mp
+        >>> mp.set_global_policy("mixed_float16")
+        >>> print(mp.rms_norm(jnp.ones(4)).dtype)
+        float16
+        >>> mp.set_global_policy(None)
+    """
     _policy.set_global(None if policy is None else as_policy(policy))
 
 
 def current_policy() -> Policy | None:
-    """The policy that an op called now would take."""
+    """Looks up the policy that an op would use if it were called now without `policy=`.
+
+    Returns:
+        The policy of the innermost `use_policy`, or else the global one, or else None.
+
+    Example:
+        >>> import mp_core as mp
+        >>> with mp.use_policy("c=bf16"):
+        ...     mp.current_policy() == mp.get_policy("c=bf16")
+        True
+    """
     return _policy.value
 
 
 def use_backend(
-    backend: str | None, *, interpret: bool = False
+    backend: Backend | None, *, interpret: bool = False
 ) -> "contextlib._GeneratorContextManager[None]":
-    """Prefers a backend, as a context manager or a decorator. What it can't take falls back to `jnp`."""
+    """Sets the default backend of this library's ops, in the current thread.
+
+    An op that this backend cannot run falls back to jnp, and `explain` gives the reason. To get an error
+    instead, pass `backend=` to the op.
+
+    Args:
+        backend: The backend's name. None is the same as "auto".
+        interpret: Whether to run the kernels in Pallas's interpreter, which works on any machine.
+
+    Returns:
+        A context manager, which also works as a decorator.
+
+    Raises:
+        ValueError: If the backend is unknown, or if `interpret` is set for "auto" or "jnp".
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import mp_core as mp
+        >>> with mp.use_backend("mosaic_tpu", interpret=True):
+        ...     print(mp.explain(mp.rms_norm, jnp.ones((8, 128))).rows[0].backend)
+        mosaic_tpu
+    """
     backend = "auto" if backend is None else backend
     _check("use_backend", backend, interpret)
     return _setting(_backend, Request(backend, interpret=bool(interpret)))
 
 
-def settle_policy(policy: Any) -> Policy | None:
+def resolve_policy(policy: PolicyLike | None) -> Policy | None:
+    """The policy for an op that was called with this `policy=` argument."""
     return current_policy() if policy is None else as_policy(policy)
 
 
-def settle_backend(op: str, backend: str | None, interpret: bool | None) -> Request:
-    """An argument insists, and beats the scope, which only prefers."""
+def resolve_backend(op_name: str, backend: str | None, interpret: bool | None) -> Request:
+    """The backend request for an op. A `backend=` argument overrides `use_backend`, and is required."""
     scope: Request = _backend.value
     name = scope.backend if backend is None else backend
-    _check(op, name, interpret)
+    _check(op_name, name, interpret)
     if name not in BACKENDS:
         return Request(name)
-    return Request(name, backend is not None, scope.interpret if interpret is None else bool(interpret))
+    interpret = scope.interpret if interpret is None else bool(interpret)
+    return Request(name, required=backend is not None, interpret=interpret)
 
 
 def _check(caller: str, backend: Any, interpret: Any) -> None:

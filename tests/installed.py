@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import mp_core as mp
+from mp_kernels.compat import HAS_PALLAS_TRITON
 
 assert "site-packages" in mp.__file__
 assert importlib.util.find_spec("optax") is None
@@ -18,7 +19,7 @@ def loss(w):
     return mp.rms_norm(mp.matmul(w, w), w[0]).astype(jnp.float32).sum()
 
 
-for backend in ("auto", "triton", "mosaic_gpu", "mosaic_tpu"):
+for backend in ("auto", "mosaic_gpu", "mosaic_tpu", *["triton"] * HAS_PALLAS_TRITON):
     with mp.use_policy("c=bf16"), mp.use_backend(backend, interpret=backend != "auto"):
         w = jnp.ones((128, 128))
         expected = "jnp" if backend == "auto" else backend

@@ -1,1 +1,1 @@
-"""Compile for a chip that isn't there, and count what the program does: `python -m bench compile`."""
+"""`python -m bench compile`: compile for a chip without having one, and count what the program does."""

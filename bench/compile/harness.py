@@ -17,17 +17,22 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import jax
+
 from bench.compile import hlo, machine_code, traffic
 from bench.compile.report import Case, Report
 from bench.compile.targets import lower_on, target_mesh
-from mp_kernels.chips import CHIPS
+from mp_kernels.core.chips import CHIPS
 
-# Of the last stage of the TPU compiler, only the table of unit use and spills.
+# These dump only the table of unit use and spills, from the last stage of the TPU compiler.
 _LLO_FLAGS = "--xla_jf_dump_llo_text=true --xla_jf_dump_llo_pass_label_regex=final_hlo-static"
+# From JAX 0.12, XLA asks cuDNN to build its kernels while it compiles, which fails without a GPU driver. The
+# option that skips this also stops XLA from using cuBLAS, so it is set only for programs that call cuDNN.
+_CUDNN_NEEDS_A_DRIVER = jax.__version_info__ >= (0, 12)
 
 
 def missing_toolchain(target: str) -> str | None:
-    """What to install to compile for the target; None if it is all there."""
+    """Says what to install in order to compile for the target. None if nothing is missing."""
     if target not in CHIPS:
         raise ValueError(f"Unknown target {target!r}. The targets are {', '.join(CHIPS)}.")
     if CHIPS[target].platform == "tpu":
@@ -35,7 +40,7 @@ def missing_toolchain(target: str) -> str | None:
     else:
         extra = "cuda13"
         present = bool(importlib.util.find_spec("jax_cuda13_plugin") and machine_code.find_ptxas())
-    return None if present else f'Compiling for {target} needs no chip, but: pip install "jax[{extra}]"'
+    return None if present else f'Compiling for {target} needs no chip. Run: pip install "jax[{extra}]"'
 
 
 @functools.cache
@@ -49,7 +54,7 @@ def _llo_dump() -> pathlib.Path:
 
 
 @contextlib.contextmanager
-def _dumping(target: str, inspect: str) -> Iterator[tuple[pathlib.Path, dict[str, str] | None]]:
+def _dumping(target: str, inspect: str) -> Iterator[tuple[pathlib.Path, dict[str, Any] | None]]:
     """An empty folder that the compiler dumps into, and the compiler options that make it do so."""
     if CHIPS[target].platform == "tpu":
         for stale in _llo_dump().iterdir():
@@ -82,7 +87,7 @@ def _until_hlo_is_final(target: str, lowered: Any) -> Report:
             compiling.result()
         text = next(llo.glob("*-TLP-hlo.txt")).read_text()
         buffers = next(pathlib.Path(dump).glob("*-buffer-assignment.txt")).read_text()
-    # Memories other than HBM have a color.
+    # This matches HBM only, because XLA prints a color before the kind of any other allocation.
     sizes = re.findall(
         r"^allocation \d+: size (\d+), (?:page \d+, )?preallocated-temp", buffers, re.MULTILINE
     )
@@ -98,12 +103,14 @@ def compile_case(target: str, case: Case) -> Report:
         return _until_hlo_is_final(target, lowered)
     read_kernels = machine_code.tpu_kernels if is_tpu else machine_code.gpu_kernels
     with _dumping(target, case.inspect) as (dump, options):
+        if _CUDNN_NEEDS_A_DRIVER and "__cudnn$" in lowered.as_text():
+            options = (options or {}) | {"xla_gpu_experimental_disable_binary_libraries": True}
         compiled = lowered.compile(compiler_options=options)
         text = compiled.as_text()
         module = hlo.parse(text)
         kernels = read_kernels(dump, module, case.inspect)
     steps, memory = traffic.launches(module), compiled.memory_analysis()
     if case.inspect != "none" and any(step.pallas for step in steps) and not any(k.pallas for k in kernels):
-        # Or "no spills" would hold for want of kernels to look at.
+        # Otherwise a check for spills would pass without having looked at any kernel.
         raise RuntimeError(f"The program holds Pallas kernels, but the {target} compiler dumped none.")
     return Report(target, steps, kernels, memory.temp_size_in_bytes, memory.alias_size_in_bytes, text)

@@ -1,4 +1,4 @@
-"""Just enough of a parser for the text of an optimized HLO module."""
+"""A minimal parser for the text of an optimized HLO module."""
 
 import dataclasses
 import math
@@ -18,7 +18,7 @@ class Array:
 
     @property
     def bytes(self) -> int:
-        """Without the padding that a tiled layout may add."""
+        """The size, not counting the padding that a tiled layout may add."""
         bits = re.search(r"\d+", self.dtype)
         return math.prod(self.shape) * (int(bits[0]) if bits else 8 * (self.dtype == "pred")) // 8
 
@@ -67,7 +67,7 @@ class Computation:
         return next(each for each in parameters if int(each.arguments) == index)
 
     def source(self, name: str, through: tuple[str, ...] = ("bitcast",)) -> Instruction:
-        """The instruction that made a value, looking through those that only pass it on."""
+        """The instruction that made a value, looking through those that only forward it."""
         instruction = self.instructions[name]
         return self.source(instruction.operands[0], through) if instruction.opcode in through else instruction
 

@@ -14,7 +14,7 @@ _PTX_INSTRUCTION = re.compile(r"(?:^|[{;])\s*(?:@!?%?\w+\s+)?([a-z][\w.:]*)(?=[\
 _MOSAIC_GPU_SUFFIX = "_mosaic_gpu_kernel"
 _TPU_REGISTER_BYTES = 8 * 128 * 4
 
-# Mosaic GPU compiles, and so dumps, a kernel only the first time that a process meets its hash.
+# Mosaic GPU caches kernels by hash, so it dumps a kernel only the first time that a process compiles it.
 _mosaic_gpu_kernels: dict[str, list[Kernel]] = {}
 
 

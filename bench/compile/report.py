@@ -1,4 +1,4 @@
-"""What is asked of the compiler, and what it answers. These are counts, never times."""
+"""A program to compile, and the counts that describe the compiled program."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ class Case:
     # Stop a TPU's compiler once the HLO is final. For a whole model that takes a tenth of the time, but it
     # doesn't show that the kernels compile, and the compiler runs on until its process ends.
     hlo_only: bool = False
-    scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext  # around tracing
+    scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext  # active in tracing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Launch:
     written: int
     pallas: bool
     rearranges: bool  # it only copies, pads, slices, joins, transposes or changes a layout
-    times: int = 1  # the trips of the loops around it
+    operations: int = 0  # of its matrix products, where a multiply-add counts as two
+    times: int = 1  # the product of the trip counts of the loops around it
     exact: bool = True  # False inside a loop of unknown length, which is counted once
 
     @property
@@ -82,9 +83,8 @@ class Report:
     steps: tuple[Launch, ...] = dataclasses.field(repr=False)
     kernels: tuple[Kernel, ...]
     temporary_bytes: int
-    aliased_bytes: (
-        int | None
-    )  # of the results that took over a donated buffer; None if the compiler was stopped
+    # The size of the results that reuse a donated buffer. None if the compiler was stopped early.
+    aliased_bytes: int | None
     hlo: str = dataclasses.field(repr=False)
 
     @property
@@ -100,11 +100,15 @@ class Report:
         return sum(step.bytes * step.times for step in self.steps)
 
     @property
+    def matmul_operations(self) -> int:
+        return sum(step.operations * step.times for step in self.steps)
+
+    @property
     def spill_bytes(self) -> int:
         return sum(kernel.spill_bytes for kernel in self.kernels)
 
     def strays(self, at_least: int = MIB // 4) -> list[Launch]:
-        """The launches that compute nothing, and write at least so many bytes."""
+        """The launches that only rearrange data, and write at least this many bytes."""
         return [step for step in self.steps if step.rearranges and step.written >= at_least]
 
     def __str__(self) -> str:

@@ -12,8 +12,10 @@ _HEADINGS = (
     "Pallas",
     "MiB moved",
     "MiB temporary",
+    "Matmul GFLOP",
     "Registers",
     "Spill bytes",
+    "MiB floor",
 )
 
 
@@ -28,9 +30,11 @@ class Row:
     registers: int | None = None  # the most of any kernel
     spill_bytes: int | None = None
     error: str | None = None
+    floor_bytes: int | None = None  # the least that any implementation must read and write
+    matmul_operations: int | None = None
 
     @classmethod
-    def of(cls, program: str, variant: str, report: Report) -> "Row":
+    def of(cls, program: str, variant: str, report: Report, floor_bytes: int | None = None) -> "Row":
         return cls(
             program,
             variant,
@@ -40,6 +44,8 @@ class Row:
             report.temporary_bytes,
             max((kernel.registers for kernel in report.kernels if kernel.registers), default=None),
             report.spill_bytes if report.kernels else None,
+            floor_bytes=floor_bytes,
+            matmul_operations=report.matmul_operations,
         )
 
     def figures(self) -> list[str]:
@@ -50,11 +56,13 @@ class Row:
             "" if count is None else f"{count:,}"
             for count in (self.launches, self.pallas_launches, self.registers, self.spill_bytes)
         )
-        return [launches, pallas, moved, temporary, registers, spills]
+        floor = f"{self.floor_bytes / MIB:,.1f}" if self.floor_bytes else ""
+        operations = f"{self.matmul_operations / 1e9:,.0f}" if self.matmul_operations else ""
+        return [launches, pallas, moved, temporary, operations, registers, spills, floor]
 
 
 def markdown(rows: Sequence[Row]) -> str:
-    """Padded, so that it reads well in a terminal too. A program is named on its first row only."""
+    """The cells are padded for reading in a terminal. A program is named on its first row only."""
     above = ["", *(row.program for row in rows)]
     lines = [list(_HEADINGS)] + [
         ["" if row.program == previous else row.program, row.variant, *row.figures()]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import topologies
 from jax.sharding import AxisType, Mesh
 
-from mp_kernels.chips import CHIPS, KIB, Chip
+from mp_kernels.core.chips import CHIPS, KIB, Chip
 
 _TPU_TOPOLOGIES = {
     "v4": "v4:2x2x1",
@@ -19,7 +19,7 @@ _TPU_TOPOLOGIES = {
     "v6e": "v6e:2x2",
     "v7x": "tpu7x:2x2x1",
 }
-# What XLA's cost model asks beyond `Chip`: f32 units an SM, GHz, bytes a second, and bytes of L2.
+# What XLA's cost model needs besides `Chip`: f32 units per SM, GHz, bytes per second, and bytes of L2.
 _GPU_RATES = {
     "a100": (64, 1.41, 2_039_040_000_000, 41_943_040),
     "h100": (128, 1.98, 3_352_320_000_000, 52_428_800),
@@ -53,7 +53,12 @@ def _gpu_description(chip: Chip) -> str:
         "cuda_compute_capability": f"{{ major: {major} minor: {minor} feature_extension: {extension} }}",
     }
     fields = " ".join(f"{name}: {value}" for name, value in facts.items())
-    return f'gpu_device_info {{ {fields} }} platform_name: "CUDA" device_description_str: "{chip.kind}"'
+    # XLA uses fp8 GEMMs and cuDNN's attention only if it is told that the libraries are new enough.
+    libraries = (
+        "runtime_version { major: 13 minor: 0 patch: 0 } dnn_version_info { major: 9 minor: 12 patch: 0 }"
+    )
+    names = f'platform_name: "CUDA" device_description_str: "{chip.kind}"'
+    return f"gpu_device_info {{ {fields} }} {names} {libraries}"
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """What an optimized HLO module launches, and the bytes that each launch reads and writes.
 
-A launch reads each distinct operand once and writes each result once, however it tiles them and in whichever
-memory they lie. A slice reads only its part, and an update in place writes only its part.
+A launch is counted as reading each distinct operand once and writing each result once, regardless of tiling
+and of which memory holds them. A slice reads only its part, and an in-place update writes only its part.
 """
 
 import dataclasses
@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 
 from bench.compile.hlo import Computation, Instruction, Module
+from bench.compile.operations import matmul_operations
 from bench.compile.report import Launch
 
 _FREE = {
@@ -18,6 +19,7 @@ _FREE = {
 _FREE_CUSTOM_CALLS = {"AllocateBuffer", "ConcatBitcast", "AssumeGatherIndicesInBound"}
 _PALLAS_CUSTOM_CALLS = re.compile(r"tpu_custom_call|mosaic_gpu|triton")
 _PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
+_ONE_FOR_ONE = {"bitcast", "convert", "copy", "reshape", "transpose"}
 _REARRANGING = {"copy", "transpose", "pad", "reshape", "concatenate", "slice"}
 
 
@@ -55,9 +57,9 @@ def _is_free(computation: Computation, instruction: Instruction) -> bool:
     if opcode == "custom-call":
         return _target(instruction) in _FREE_CUSTOM_CALLS
     if opcode in ("copy-start", "slice-start") or instruction.name.startswith("slice-start"):
-        # A TPU's prefetch into VMEM, or eviction from it. The launch that uses the array pays for it.
+        # A TPU's prefetch into VMEM, or eviction from it. Its bytes are counted in the launch that uses it.
         return arrays[0].memory_space != arrays[1].memory_space
-    # A TPU (its layouts are tiled) does unfused arithmetic on scalars between its launches.
+    # A TPU, recognised by its tiled layouts, does scalar arithmetic between launches, which is not a launch.
     operands = [array for name in instruction.operands for array in computation.instructions[name].arrays]
     on_tpu = any("T(" in array.layout for array in arrays)
     scalar = all(array.shape in ((), (1,)) for array in (*arrays, *operands))
@@ -71,7 +73,7 @@ def _target(instruction: Instruction) -> str:
 def _trip_count(module: Module, computation: Computation, loop: Instruction) -> int | None:
     if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
         return int(known)
-    # The TPU compiler leaves no note, so recognise the loops of `scan` and `fori_loop`: `counter < constant`.
+    # The TPU compiler records no trip count, so look for the `counter < constant` of `scan` and `fori_loop`.
     condition = module.computations[loop.callees("condition")[0]]
     state = computation.instructions[loop.operands[0]]
     if condition.root.find(r"direction=(\w+)") != "LT" or state.opcode != "tuple":
@@ -91,7 +93,8 @@ def _trip_count(module: Module, computation: Computation, loop: Instruction) -> 
 
 def _launch(module: Module, computation: Computation, instruction: Instruction) -> Launch:
     read = sum(
-        _read_by(module, instruction, computation.instructions[name]) for name in set(instruction.operands)
+        _read_by(module, computation, instruction, computation.instructions[name])
+        for name in set(instruction.operands)
     )
     opcodes = (
         {each.opcode.removesuffix("-start") for each in _parts(module, instruction)} - _FREE - {"convert"}
@@ -105,6 +108,7 @@ def _launch(module: Module, computation: Computation, instruction: Instruction) 
         written=_written_by(module, computation, instruction),
         pallas=any(_PALLAS_CUSTOM_CALLS.search(_target(each)) for each in _parts(module, instruction)),
         rearranges=bool(opcodes) and opcodes <= _REARRANGING,
+        operations=matmul_operations(module, computation, instruction),
     )
 
 
@@ -113,7 +117,7 @@ def _fused(module: Module, fusion: Instruction) -> Computation:
 
 
 def _parts(module: Module, instruction: Instruction) -> Iterator[Instruction]:
-    """What a fusion is made of, which on a TPU can be a Pallas kernel; or else the instruction itself."""
+    """The instructions inside a fusion, or else the instruction itself. A TPU can fuse a Pallas kernel."""
     if instruction.opcode != "fusion":
         yield instruction
         return
@@ -121,7 +125,7 @@ def _parts(module: Module, instruction: Instruction) -> Iterator[Instruction]:
         yield from _parts(module, inner)
 
 
-def _read_by(module: Module, user: Instruction, value: Instruction) -> int:
+def _read_by(module: Module, computation: Computation, user: Instruction, value: Instruction) -> int:
     """How many of a value's bytes one of its users reads."""
     positions = [index for index, name in enumerate(user.operands) if name == value.name]
     if user.opcode == "fusion":
@@ -131,28 +135,48 @@ def _read_by(module: Module, user: Instruction, value: Instruction) -> int:
         return min(value.bytes, user.bytes)
     if positions == [0] and user.opcode == "dynamic-update-slice":
         return 0
+    if positions == [0] and user.opcode == "scatter":
+        return min(value.bytes, computation.instructions[user.operands[-1]].bytes)
     return value.bytes
 
 
 def _read_in(module: Module, fused: Computation, value: Instruction) -> int:
     if value is fused.root:
         return value.bytes
+    # A fusion computes only the elements that it needs, so a slice of a converted array reads only its part.
     return sum(
-        _read_in(module, fused, user) if user.opcode == "bitcast" else _read_by(module, user, value)
+        min(value.bytes, _read_in(module, fused, user) * value.bytes // max(user.bytes, 1))
+        if user.opcode == "bitcast" or (user.opcode in _ONE_FOR_ONE and not _is_updated(fused, user))
+        else _read_by(module, fused, user, value)
         for user in fused.users(value.name)
     )
 
 
-def _written_by(module: Module, computation: Computation, instruction: Instruction) -> int:
+def _is_updated(fused: Computation, value: Instruction) -> bool:
+    """Whether a value is the array that an update or a scatter writes into, so that all of it is needed."""
+    return any(
+        user.opcode in ("dynamic-update-slice", "scatter") and user.operands[0] == value.name
+        for user in fused.users(value.name)
+    )
+
+
+def _written_by(
+    module: Module, computation: Computation, instruction: Instruction, in_fusion: bool = False
+) -> int:
     opcode, arrays = instruction.opcode, instruction.arrays
     if opcode == "fusion":
         fused = _fused(module, instruction)
         names = fused.root.operands if fused.root.opcode == "tuple" else [fused.root.name]
-        return sum(_written_by(module, fused, fused.source(name)) for name in names)
+        return sum(_written_by(module, fused, fused.source(name), in_fusion=True) for name in names)
     if opcode == "dynamic-update-slice":
         return computation.instructions[instruction.operands[1]].bytes
+    if opcode == "scatter" and len(arrays) == 1:
+        # A fusion that computes the scatter's operand has to write all of it.
+        in_place = not in_fusion or computation.source(instruction.operands[0]).opcode == "parameter"
+        updates = computation.instructions[instruction.operands[-1]]
+        return min(instruction.bytes, updates.bytes) if in_place else instruction.bytes
     if opcode.endswith("-start"):
-        # Its own result also holds its operands.
+        # The result of a `-start` includes its operands, so count the result of its `-done`.
         return sum(done.bytes for done in computation.users(instruction.name))
     if "cublas" in _target(instruction) and len(arrays) > 1 and arrays[-1].dtype == "s8":
         return instruction.bytes - arrays[-1].bytes  # the library's workspace

@@ -1,4 +1,4 @@
-"""A subprocess that compiles for one target, so that a compiler which aborts loses one case only."""
+"""A subprocess that compiles for one target, so that a compiler abort fails only one case."""
 
 import os
 import pathlib
@@ -30,7 +30,7 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def compile(self, build: Callable[..., Case], *args: Any, **kwargs: Any) -> Report:
-        """Compiles `build(*args, **kwargs)`. All three are pickled, so `build` is a module's function."""
+        """Compiles `build(*args, **kwargs)`. All three are pickled, so `build` must be top-level."""
         request = pickle.dumps((build, args, kwargs))
         if self._process is None:
             self._start()
@@ -46,11 +46,11 @@ class Worker:
             self.close()
             raise CompileError(f"The compiler for {self.target} stopped ({error!r}):\n{output}") from None
         except BaseException:
-            self.close()  # or the next case would be given this one's answer
+            self.close()  # otherwise the next case would receive this one's answer
             raise
         if isinstance(answer, Report):
             if answer.aliased_bytes is None:
-                self.close()  # its compiler is still generating code that nobody wants
+                self.close()  # its compiler is still generating code that is not needed
             return answer
         raise CompileError(answer)
 

@@ -1,13 +1,15 @@
-"""One thing to time, and the ways of computing it."""
+"""One computation to check and time, with all of its implementations."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from bench.ops.records import BASELINE
+
 
 @dataclasses.dataclass(frozen=True)
 class TorchFunction:
-    """Takes and returns tensors where the case has arrays. It runs eagerly."""
+    """A function that takes and returns PyTorch tensors instead of arrays. It runs eagerly."""
 
     function: Callable[..., Any]
 
@@ -15,16 +17,20 @@ class TorchFunction:
 @dataclasses.dataclass(frozen=True)
 class Case:
     name: str
-    # Trees of `ShapeDtypeStruct`s. Floats are drawn from a standard normal, and integers from 0..255.
+    # Pytrees of `ShapeDtypeStruct`s. Floats are drawn from a standard normal, and integers from 0 to 255.
     args: tuple[Any, ...]
     implementations: Mapping[str, Callable[..., Any] | TorchFunction]
-    baseline: Callable[..., Any] | None = None  # plain jnp, timed in turn with each implementation
-    # Called on the arguments as they are. None: the baseline's results are the right ones.
+    baseline: Callable[..., Any] | None = None  # its samples alternate with each implementation's
+    # Gives the right results, and is not jitted. None means that the baseline's results are right.
     reference: Callable[..., Any] | None = None
-    tolerance: float = 0.0  # of ‖result − reference‖ / ‖reference‖, for each result
-    bytes: int = 0  # the least that must be read and written
+    tolerance: float = 0.0  # for ‖result − reference‖ / ‖reference‖, of each result
+    bytes: int = 0  # the least that any implementation must read and write
     flops: int = 0
-    # A "compile" case times tracing and compiling, not running. A "ceiling" gives the device's best rate.
-    kind: Literal["op", "compile", "ceiling"] = "op"
-    donates: bool = False  # its result takes over the buffer of its one argument, and is the next call's
-    adjust: Callable[..., tuple[Any, ...]] | None = None  # turns the random draws into sensible arguments
+    # A "compile" case times tracing and compiling. A "ceiling" measures the best rate of the device.
+    kind: Literal["op", "eager", "compile", "ceiling"] = "op"
+    donates: bool = False  # its only argument is donated, and its result is the next call's argument
+    adjust: Callable[..., tuple[Any, ...]] | None = None  # turns the random arguments into realistic ones
+    baseline_name: str = BASELINE
+    rival_tolerance: float | None = None  # for everything but our backends; the default is `tolerance`
+    compared: Callable[[Any], Any] | None = None  # picks the results to check; the default is all of them
+    state_args: int = 0  # this many leading arguments are donated, and replaced by the leading results

@@ -1,4 +1,4 @@
-"""The entry point. Measuring happens in a child process, so that a crash or a hang costs one case only."""
+"""The entry point. Measuring happens in a child process, so a crash or a hang fails only one case."""
 
 import argparse
 import dataclasses
@@ -35,7 +35,12 @@ def main(argv: Sequence[str]) -> int:
         print(f"python -m bench ops: {reasons[0]}", file=sys.stderr)
         return 2
     print(report.write(journal, options))
-    return int(not journal.read("finished") or any(result.status == "failed" for result in journal.results()))
+    incomplete = [
+        result.name for result in journal.results() if result.status != "ok" and not result.optional
+    ]
+    if incomplete:
+        print(f"python -m bench ops: failed or skipped: {', '.join(incomplete)}", file=sys.stderr)
+    return int(not journal.read("finished") or bool(incomplete))
 
 
 def _parse(argv: Sequence[str]) -> Options:
@@ -50,16 +55,16 @@ def _parse(argv: Sequence[str]) -> Options:
         action="append",
         default=[],
         metavar="WORDS",
-        help="only the measurements whose names hold all of these words, as in -k 'rms_norm-both auto'; "
+        help="only the measurements whose names contain all of these words, as in -k 'rms_norm-both auto'; "
         "repeat it for more",
     )
     parser.add_argument("--output", default="bench-results", metavar="DIR", help="default: %(default)s")
-    parser.add_argument("--rounds", type=_positive, metavar="N", help="samples of each measurement")
+    parser.add_argument("--rounds", type=positive_integer, metavar="N", help="samples of each measurement")
     parser.add_argument(
         "--time-limit",
-        type=_positive,
+        type=positive_integer,
         metavar="SECONDS",
-        help="start nothing new after this long (default: 260 with --quick on an accelerator, else none)",
+        help="start nothing new after this long; the run fails if that leaves anything out",
     )
     parser.add_argument(
         "--catalogue",
@@ -72,26 +77,31 @@ def _parse(argv: Sequence[str]) -> Options:
     return Options(**vars(args), started=time.time())
 
 
-def _positive(text: str) -> int:
+def positive_integer(text: str) -> int:
     if not text.isdigit() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
     return int(text)
 
 
-def _measure_all(options: Options, journal: Journal) -> None:
-    """Starts the worker again after each crash, for as long as that gets any further."""
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        keep_libtpu_offline()
+def worker_environment() -> dict[str, str]:
     paths = [str(_CHECKOUT), str(_CHECKOUT / "kernels"), os.environ.get("PYTHONPATH")]
-    environment = {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # PyTorch needs memory too
-        # Those of a pytest run around us would switch pytest-benchmark off.
+    return {
+        # PyTorch needs GPU memory too, and a worker that crashed may not have released its own yet.
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        # The variables of an enclosing pytest run would switch pytest-benchmark off.
         **{name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")},
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "PYTEST_ADDOPTS": "",
         "JAX_ENABLE_COMPILATION_CACHE": "false",  # compile times are among the results
     }
+
+
+def _measure_all(options: Options, journal: Journal) -> None:
+    """Starts the worker again after each crash, as long as it makes progress."""
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        keep_libtpu_offline()
+    environment = worker_environment()
     command = [sys.executable, "-m", "bench.ops.worker", json.dumps(dataclasses.asdict(options))]
     while not journal.read("finished"):
         begun = len(journal.read("begun"))

@@ -1,4 +1,4 @@
-"""Random arguments, in enough copies that no timed call finds its own in a cache."""
+"""Random arguments, in so many copies that a timed call never finds its arguments in a cache."""
 
 import functools
 import math
@@ -15,16 +15,16 @@ MIB = 1 << 20
 # Four times the largest L2 of a listed GPU (B200's 126 MiB).
 _ACCELERATOR_BYTES = 512 * MIB
 _ASSUMED_CPU_CACHE = 64 * MIB
-# An accelerator's runtime keeps 32 calls in flight at most.
 _MOST_COPIES = 24
-# A prime, so that the draws never line up with rows.
+# A prime, so that the rows of an array differ even when the pool repeats.
 _POOL_SIZE = 4_194_301
 
 
-def argument_sets(case: Case, platform: str) -> list[tuple[Any, ...]]:
+def argument_sets(case: Case, platform: str, copies: int | None = None) -> list[tuple[Any, ...]]:
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(case.args))
     wanted = 2 * _cpu_cache_bytes() if platform == "cpu" else _ACCELERATOR_BYTES
-    copies = 1 if case.kind == "compile" else min(math.ceil(wanted / size), _MOST_COPIES)
+    if copies is None:
+        copies = 1 if case.kind == "compile" else min(math.ceil(wanted / size), _MOST_COPIES)
     generator = np.random.default_rng(0)
     draws = (
         jax.device_put(jax.tree.map(lambda leaf: _draw(generator, leaf), case.args)) for _ in range(copies)
@@ -33,9 +33,9 @@ def argument_sets(case: Case, platform: str) -> list[tuple[Any, ...]]:
 
 
 def _draw(generator: np.random.Generator, kind: jax.ShapeDtypeStruct) -> np.ndarray:
-    """Floats are cut from one pool, from a random start: drawing gigabytes would outlast the timing."""
+    """Floats are slices of one pool, because drawing gigabytes would take longer than the timing."""
     if not jnp.issubdtype(kind.dtype, jnp.floating):
-        return generator.integers(0, 256, kind.shape, kind.dtype)
+        return generator.integers(0, 256, kind.shape).astype(kind.dtype)
     start = generator.integers(_POOL_SIZE)
     return np.resize(_pool(kind.dtype)[start : start + min(kind.size, _POOL_SIZE)], kind.shape)
 

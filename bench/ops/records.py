@@ -1,9 +1,10 @@
-"""A run's options and results, and the journal that carries the results across a crash. No JAX here."""
+"""A run's options and results, and the journal that keeps them through a crash. JAX is not imported."""
 
 import dataclasses
 import json
 import pathlib
 import statistics
+from collections.abc import Sequence
 from typing import Any
 
 BASELINE = "plain jnp"
@@ -19,17 +20,17 @@ class Options:
     time_limit: float | None = None  # seconds from `started`
     started: float = 0.0  # as `time.time()`
 
-    def selects(self, measurement: str) -> bool:
-        """Any one keyword will do, but all of its words must be in the name."""
-        wanted = [keyword.split() for keyword in self.keywords] or [[]]
-        return any(all(word in measurement for word in words) for words in wanted)
+
+def selected(name: str, keywords: Sequence[str]) -> bool:
+    """Whether the name contains all the words of at least one keyword. No keywords select everything."""
+    return not keywords or any(all(word in name for word in keyword.split()) for keyword in keywords)
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
     case: str
     implementation: str
-    status: str  # "ok", "failed", or "skipped": refused, or out of time
+    status: str  # "ok", "failed", or "skipped" if the backend refused it or the time ran out
     note: str = ""
     kind: str = "op"
     bytes: int = 0
@@ -37,6 +38,8 @@ class Result:
     seconds: tuple[float, ...] = ()
     baseline_seconds: tuple[float, ...] = ()  # each taken just before the sample at its position in `seconds`
     error: float | None = None  # the largest relative error of any result
+    baseline: str = BASELINE
+    optional: bool = False  # it was skipped, and that does not make the run fail
 
     @property
     def name(self) -> str:
@@ -48,13 +51,13 @@ class Result:
 
     @property
     def speedups(self) -> list[float]:
-        """Of neighbouring samples, which saw the same load and clocks. Sorted."""
+        """The sorted ratios of neighbouring samples, which saw the same load and clock speeds."""
         return sorted(base / own for base, own in zip(self.baseline_seconds, self.seconds, strict=False))
 
 
 @dataclasses.dataclass(frozen=True)
 class Journal:
-    """One JSON object a line, each written as soon as it is known."""
+    """A file with one `[event, value]` in JSON on each line, written as soon as it is known."""
 
     path: pathlib.Path
 

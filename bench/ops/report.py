@@ -9,9 +9,9 @@ import re
 import statistics
 from collections.abc import Iterator, Sequence
 
-from bench.ops.records import BASELINE, Journal, Options, Result
+from bench.ops.records import Journal, Options, Result
 
-_HEADINGS = ("Case", "Implementation", "Time", "× plain jnp", "Quartiles", "% of ceiling", "Note")
+_HEADINGS = ("Case", "Implementation", "Time", "× baseline", "Quartiles", "% of ceiling", "Note")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Ceilings:
         )
 
     def percent(self, result: Result) -> float | None:
-        """The time that memory or arithmetic alone would take, whichever is longer, over the time taken."""
+        """The roofline time, which memory or arithmetic sets, as a percentage of the measured time."""
         pairs = [(result.bytes, self.bytes_per_second), (result.flops, self.flops_per_second)]
-        if result.kind == "compile" or any(work and not rate for work, rate in pairs):
+        if result.kind in ("compile", "eager") or any(work and not rate for work, rate in pairs):
             return None
         return max((100 * work / rate / result.median for work, rate in pairs if work and rate), default=None)
 
@@ -60,7 +60,7 @@ class Row:
             "" if self.speedup is None else f"{self.speedup:.2f}",
             "" if self.speedup_quartiles is None else "{:.2f}–{:.2f}".format(*self.speedup_quartiles),
             "" if self.percent_of_ceiling is None else f"{self.percent_of_ceiling:.0f}",
-            self.result.note.replace("|", "/"),
+            self.result.note,
         ]
 
 
@@ -83,7 +83,7 @@ def write(journal: Journal, options: Options) -> str:
         "rows": [_flat(row) for row in rows],
     }
     (folder / "ops.json").write_text(json.dumps(document, indent=1), encoding="utf-8")
-    parts = [f"# {title}", _describe(ceilings), _table(rows), "\n".join(_growth(rows)), *notes]
+    parts = [f"# {title}", timing_tables(results), "\n".join(_growth(rows)), *notes]
     text = "\n\n".join(filter(None, parts)) + "\n"
     (folder / "ops.md").write_text(text, encoding="utf-8")
     (folder / "ops.png").unlink(missing_ok=True)
@@ -93,13 +93,18 @@ def write(journal: Journal, options: Options) -> str:
 
 
 def _with_baselines(results: Sequence[Result]) -> Iterator[Result]:
-    """Heads each case with plain jnp, from the samples that were taken between the others'."""
+    """Puts a row for the baseline above each case, from the samples taken between the other rows'."""
     for _, group in itertools.groupby(results, key=lambda result: result.case):
         members = list(group)
         if paired := [result for result in members if result.baseline_seconds]:
             seconds = tuple(sample for result in paired for sample in result.baseline_seconds)
             yield dataclasses.replace(
-                paired[0], implementation=BASELINE, note="", seconds=seconds, baseline_seconds=(), error=None
+                paired[0],
+                implementation=paired[0].baseline,
+                note="",
+                seconds=seconds,
+                baseline_seconds=(),
+                error=None,
             )
         yield from members
 
@@ -121,15 +126,24 @@ def _describe(ceilings: Ceilings) -> str:
     return f"Ceilings: {', '.join(measured)}." if measured else ""
 
 
-def _table(rows: Sequence[Row]) -> str:
-    above = ["", *(row.result.case for row in rows)]
-    lines = [list(_HEADINGS)] + [
-        ["" if row.result.case == previous else row.result.case, *row.cells()]
+def timing_tables(results: Sequence[Result]) -> str:
+    """The ceilings, and a table of all the results."""
+    ceilings = Ceilings.of(results)
+    rows = [Row.of(result, ceilings) for result in _with_baselines(results)]
+    table = markdown_table(_HEADINGS, [[row.result.case, *row.cells()] for row in rows])
+    return "\n\n".join(filter(None, [_describe(ceilings), table]))
+
+
+def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A first cell that repeats the one above it is left empty. The last column holds notes."""
+    above = ["", *(row[0] for row in rows)]
+    lines = [list(headings)] + [
+        ["" if row[0] == previous else row[0], *row[1:-1], row[-1].replace("|", "/")]
         for row, previous in zip(rows, above, strict=False)
     ]
-    # Notes are left ragged: one long error should not widen every line.
+    # Notes are not padded, so that one long error does not widen every line.
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    widths[-1] = len(_HEADINGS[-1])
+    widths[-1] = len(headings[-1])
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
@@ -171,7 +185,7 @@ def _plot(rows: Sequence[Row], title: str, path: pathlib.Path) -> None:
     ratios.axvline(1, color="C0", linewidth=1)
     ratios.set_xscale("log", base=2)
     ratios.xaxis.set_major_formatter("{x:g}×")
-    ratios.set(xlabel="speed, against plain jnp", yticks=range(len(cases)), yticklabels=cases)
+    ratios.set(xlabel="speed, relative to the baseline", yticks=range(len(cases)), yticklabels=cases)
     ratios.invert_yaxis()
     percents.set_xlabel("% of the device's ceiling")
     percents.set_xlim(left=0)

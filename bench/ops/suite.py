@@ -16,7 +16,7 @@ from bench.ops.records import Result
 
 @dataclasses.dataclass
 class _Clock:
-    """pytest-benchmark's timer. It moves by each sample's seconds, which need not be the wall's."""
+    """pytest-benchmark's timer. It advances by each sample's seconds, which may not be wall-clock time."""
 
     now: float = 0.0
 

@@ -1,6 +1,7 @@
 """The process that holds the device. It takes the measurements that the journal does not have yet."""
 
 import faulthandler
+import functools
 import importlib
 import importlib.metadata
 import json
@@ -10,35 +11,35 @@ import platform
 import sys
 import time
 import traceback
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 import mp_core as mp
-from bench.ops import rivals
 from bench.ops.case import Case
 from bench.ops.measure import Prepared, Repeat, Unavailable, WrongResult, repeat_plainly
-from bench.ops.records import Journal, Options, Result
+from bench.ops.records import Journal, Options, Result, selected
+from bench.workload import installed
 
-# With the longest compile that may begin just before it, this keeps --quick within 5 minutes.
-_QUICK_ACCELERATOR_SECONDS = 260
 # A kernel that deadlocks never returns, so its process is ended.
 _CPU_HANG_SECONDS = 1200
 _ACCELERATOR_HANG_SECONDS = 180
-_VERSIONED = ("jax", "jaxlib", "libtpu", "numpy", "mp-kernels", "pytest-benchmark", *rivals.PACKAGES)
+_VERSIONED = ("jax", "jaxlib", "libtpu", "numpy", "mp-kernels", "pytest-benchmark", "jmp", "tokamax", "torch")
 
 
 class Session:
     def __init__(self, options: Options) -> None:
         self.options, self.journal = options, Journal.of(options)
         self.platform = jax.default_backend()
-        self.cases = importlib.import_module(options.catalogue).cases(self.platform, options.quick)
+        self.catalogue = importlib.import_module(options.catalogue)
+        self.cases = self.catalogue.cases(self.platform, options.quick)
         self._prepared: Prepared | None = None
 
     def pending(self) -> list[tuple[Case, str]]:
-        """Empty if the keywords select nothing. The ceilings come with any op."""
+        """The selected measurements that have no result yet. Selecting any op selects the ceilings too."""
         pairs = [(case, name) for case in self.cases for name in case.implementations]
-        chosen = [self.options.selects(f"{case.name} {name}") for case, name in pairs]
+        chosen = [selected(f"{case.name} {name}", self.options.keywords) for case, name in pairs]
         with_ceilings = any(
             case.kind == "op" for (case, _), wanted in zip(pairs, chosen, strict=True) if wanted
         )
@@ -56,32 +57,24 @@ class Session:
         faulthandler.dump_traceback_later(
             limit * (self._rounds(case) if case.kind == "compile" else 1), exit=True
         )
-        try:
-            result = self._measure(case, name, repeat)
-        except (mp.UnsupportedError, Unavailable) as error:
-            result = Result(case.name, name, "skipped", _first_line(error), case.kind)
-        except WrongResult as error:
-            result = Result(case.name, name, "failed", f"wrong result: {error}", case.kind)
-        except Exception as error:
-            traceback.print_exc()
-            result = Result(
-                case.name, name, "failed", f"{type(error).__name__}: {_first_line(error)}", case.kind
-            )
+        time_limit = self.options.time_limit
+        if time_limit is not None and time.time() - self.options.started > time_limit:
+            note = f"not begun within the time limit of {time_limit} s"
+            result = Result(case.name, name, "skipped", note, case.kind)
+        else:
+            # A full run has cases that some chips can't take, such as f16 on a TPU. A quick run has none.
+            measure = functools.partial(self._measure, case, name, repeat)
+            result = outcome(measure, case.name, name, case.kind, may_refuse=not self.options.quick)
         self.journal.add(result)
         print(
             f"[{time.time() - self.options.started:4.0f} s] {result.name}: {result.status}", file=sys.stderr
         )
         if result.status == "failed":
-            _leave_if_device_is_lost()
+            exit_if_device_is_lost()
         faulthandler.cancel_dump_traceback_later()
         return result
 
     def _measure(self, case: Case, name: str, repeat: Repeat) -> Result:
-        limit = self.options.time_limit
-        if limit is None and self.options.quick and self.platform != "cpu":
-            limit = _QUICK_ACCELERATOR_SECONDS
-        if limit is not None and time.time() - self.options.started > limit:
-            raise Unavailable(f"not begun within the time limit of {limit} s")
         if self._prepared is None or self._prepared.case is not case:
             self._prepared = None  # frees the last case's arrays first
             self._prepared = Prepared(case, self.platform)
@@ -93,19 +86,34 @@ class Session:
         return self.options.rounds or (9 if self.options.quick else 31)
 
 
+def outcome(measure: Callable[[], Result], case: str, name: str, kind: str, may_refuse: bool) -> Result:
+    """Calls `measure`, and turns whatever goes wrong into a result."""
+    try:
+        return measure()
+    except mp.UnsupportedError as error:
+        return Result(case, name, "skipped", _first_line(error), kind, optional=may_refuse)
+    except Unavailable as error:
+        return Result(case, name, "skipped", _first_line(error), kind, optional=True)
+    except WrongResult as error:
+        return Result(case, name, "failed", f"wrong result: {error}", kind)
+    except Exception as error:
+        traceback.print_exc()
+        return Result(case, name, "failed", f"{type(error).__name__}: {_first_line(error)}", kind)
+
+
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0][:200]
 
 
-def _leave_if_device_is_lost() -> None:
-    """After an illegal access CUDA fails every later call, and only a new process gets the device back."""
+def exit_if_device_is_lost() -> None:
+    """After an illegal memory access CUDA fails every later call, until a new process starts."""
     try:
         (jnp.ones(8) + 1).block_until_ready()
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         os._exit(1)
 
 
-def _machine() -> dict[str, object]:
+def describe_machine() -> dict[str, object]:
     device = jax.devices()[0]
     versions = {"python": platform.python_version()}
     for package in _VERSIONED:
@@ -137,10 +145,11 @@ def main(options: Options) -> None:
         names = "\n  ".join(case.name for case in session.cases)
         journal.write("usage", f"-k {list(options.keywords)} selects nothing. The cases are:\n  {names}")
         return
-    journal.write("machine", _machine())
-    if absent := [package for package in rivals.PACKAGES if not rivals.installed(package)]:
-        journal.write("note", f"Not installed, so not timed: {', '.join(absent)}.")
-    if rivals.installed("pytest") and rivals.installed("pytest_benchmark"):
+    journal.write("machine", describe_machine())
+    if hasattr(session.catalogue, "notes"):
+        for note in session.catalogue.notes(session.platform, options.quick):
+            journal.write("note", note)
+    if installed("pytest") and installed("pytest_benchmark"):
         from bench.ops import suite
 
         suite.run(session.take, pending, pathlib.Path(options.output))

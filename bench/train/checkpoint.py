@@ -1,10 +1,12 @@
-"""A run on disk: one `.npz` file, replaced atomically so that a kill at any moment leaves it whole."""
+"""Checkpoints. Each is one `.npz` file, replaced atomically so that killing the job can't corrupt it."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import pathlib
 import zipfile
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,11 +18,13 @@ from bench.train.trainer import State
 
 FILE_NAME = "checkpoint.npz"
 _FORMAT = 1
+# What these settings were in a checkpoint from before they could be chosen.
+_EARLIER_SETTINGS = {"rounding": "nearest", "state_dtype": None}
 
 
 @dataclasses.dataclass
 class History:
-    """An entry for each step so far."""
+    """Each list has one entry per completed step."""
 
     losses: list[float] = dataclasses.field(default_factory=list)
     scales: list[float] = dataclasses.field(default_factory=list)  # after the step
@@ -42,7 +46,7 @@ class Checkpoint:
         if jax.process_index() != 0:
             return
         run = {"format": _FORMAT, "settings": self.settings, "history": vars(history)}
-        # A name of its own, in case a second job was started on this folder.
+        # The name includes the process id, in case a second job was started on this folder.
         partial = self.folder / f"{FILE_NAME}.{os.getpid()}.partial"
         try:
             with partial.open("wb") as file:
@@ -53,35 +57,24 @@ class Checkpoint:
         except OSError as error:
             raise UsageError(f"can't save {self.path}: {error}. An earlier checkpoint is intact.") from error
         finally:
-            # Those of runs that were killed while saving, too.
+            # This also removes the partial files of runs that were killed while saving.
             for leftover in self.folder.glob(f"{FILE_NAME}.*.partial"):
                 leftover.unlink(missing_ok=True)
 
     def restore(self, fresh: State) -> tuple[State, History]:
-        """The saved state, sharded like `fresh`; or `fresh` itself if nothing has been saved."""
+        """Returns the saved state, sharded like `fresh`, or `fresh` itself if nothing has been saved."""
         if not self.path.exists():
             return fresh, History()
-        try:
-            with self.path.open("rb") as file, np.load(file) as saved:
-                run = json.loads(saved["run"].tobytes())
-                self._check_same_run(run)
+        with _opened(self.path) as (run, saved):
+            self._check_same_run(run)
 
-                # NumPy stores bf16 as raw pairs of bytes, hence the view.
-                def read(path: Any, like: jax.Array) -> jax.Array:
-                    return devices.place(
-                        saved[_key(path)].view(like.dtype).reshape(like.shape), like.sharding
-                    )
+            # NumPy stores bf16 as raw pairs of bytes, hence the view.
+            def read(path: Any, like: jax.Array) -> jax.Array:
+                return devices.place(saved[_key(path)].view(like.dtype).reshape(like.shape), like.sharding)
 
-                return jax.tree.map_with_path(read, fresh), History(**run["history"])
-        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-            raise UsageError(
-                f"{self.path} is damaged or is no checkpoint of this job ({error}). It was left as it is; "
-                "move it away, or choose another --checkpoint."
-            ) from error
+            return jax.tree.map_with_path(read, fresh), History(**run["history"])
 
     def _check_same_run(self, run: dict[str, Any]) -> None:
-        if run["format"] != _FORMAT:
-            raise UsageError(f"{self.path} has format {run['format']}, and this version reads {_FORMAT}.")
         changes = [
             f"{name} was {run['settings'].get(name)} and is now {value}"
             for name, value in self.settings.items()
@@ -92,6 +85,30 @@ class Checkpoint:
                 f"{self.path} is from another run: {'; '.join(changes)}. "
                 "Use that run's options, or choose another --checkpoint."
             )
+
+
+def saved_settings(folder: pathlib.Path | None) -> dict[str, Any]:
+    """The settings of the run that is saved in `folder`. They are empty if there is no checkpoint yet."""
+    if folder is None or not (folder / FILE_NAME).exists():
+        return {}
+    with _opened(folder / FILE_NAME) as (run, _):
+        return run["settings"]
+
+
+@contextlib.contextmanager
+def _opened(path: pathlib.Path) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Yields the run's description and its arrays. Any sign of damage becomes a `UsageError`."""
+    try:
+        with path.open("rb") as file, np.load(file) as saved:
+            run = json.loads(saved["run"].tobytes())
+            if run["format"] != _FORMAT:
+                raise UsageError(f"{path} has format {run['format']}, and this version reads {_FORMAT}.")
+            yield run | {"settings": _EARLIER_SETTINGS | run["settings"]}, saved
+    except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        raise UsageError(
+            f"{path} is damaged or is not a checkpoint of this job ({error}). It was left unchanged. "
+            "Move it away, or choose another --checkpoint."
+        ) from error
 
 
 def _key(path: Any) -> str:

@@ -8,7 +8,7 @@ from bench.train.options import UsageError
 
 
 def load_text(path: pathlib.Path | None, length: int) -> np.ndarray:
-    """The file's bytes; with no file, those of the English help topics that ship with Python."""
+    """Reads the file as bytes. Without a file, returns the English help topics that ship with Python."""
     try:
         if path is None:
             from pydoc_data.topics import topics
@@ -26,7 +26,7 @@ def load_text(path: pathlib.Path | None, length: int) -> np.ndarray:
 
 
 def unigram_entropy(text: np.ndarray) -> float:
-    """In nats: the least loss that a model can reach without looking at the bytes before."""
+    """The lowest loss, in nats, that a model can reach without looking at the preceding bytes."""
     # In pieces, because bincount first widens its input to 8 bytes an element.
     pieces = np.array_split(text, text.size // 2**24 + 1)
     counts = np.sum([np.bincount(piece, minlength=256) for piece in pieces], axis=0)
@@ -35,6 +35,6 @@ def unigram_entropy(text: np.ndarray) -> float:
 
 
 def batch_at(text: np.ndarray, seed: int, step: int, batch: int, length: int) -> np.ndarray:
-    """`[batch, length + 1]` tokens. They depend on nothing else, so a resumed run needs no reader's state."""
+    """`[batch, length + 1]` tokens. They depend only on the arguments, so resuming needs no data state."""
     starts = np.random.default_rng([seed, step]).integers(text.size - length, size=batch)
     return text[starts[:, None] + np.arange(length + 1)].astype(np.int32)

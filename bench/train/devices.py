@@ -76,17 +76,17 @@ def require_agreement(facts: Any) -> None:
 
 
 def place(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
-    """Each process gives its own devices their parts of its `array`."""
+    """Builds a global array. Each process copies its own devices' shards from its own `array`."""
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
 
 
 def to_host(tree: Any) -> Any:
-    """Whole NumPy copies of the arrays. All processes must call this together."""
+    """Gathers the arrays into NumPy copies. All processes must call this together."""
 
     def fetch(array: jax.Array) -> np.ndarray:
         if not array.is_fully_addressable and not array.is_fully_replicated:
             array = jax.device_put(array, jax.NamedSharding(jax.sharding.get_mesh(), jax.P()))
-        # A copy: on the CPU, a view would hold on to a buffer that the next step wants to reuse.
+        # Copy, because on the CPU a view would keep alive a buffer that the next step reuses.
         return np.array(array)
 
     return jax.tree.map(fetch, tree)

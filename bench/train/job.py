@@ -1,4 +1,4 @@
-"""The job from start to end: set up, train, train again in f32, and report."""
+"""The whole job: set up, train, train again in f32, and report."""
 
 import argparse
 import collections
@@ -7,9 +7,10 @@ import dataclasses
 import functools
 import hashlib
 import pathlib
+import sys
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,25 +19,24 @@ from tqdm import tqdm
 
 import mp_core as mp
 import mp_core.optax as mpo
-from bench import model
+from bench import backends, model
 from bench.train import data, devices
-from bench.train.checkpoint import Checkpoint, History
+from bench.train.checkpoint import Checkpoint, History, saved_settings
 from bench.train.options import UsageError
 from bench.train.trainer import State, Trainer
+from mp_core.scope import Backend
 
-_KERNEL_PLATFORMS = {"triton": "gpu", "mosaic_gpu": "gpu", "mosaic_tpu": "tpu"}
 # One batch's loss is too noisy to judge a run by.
 _FINAL_STEPS = 10
 
 
 def run(args: argparse.Namespace) -> int:
-    """The exit status: 1 if the run ends on a step that overflowed at the scale's floor, else 0."""
+    """Returns the exit status: 1 if the final loss is not finite or the loss scale is stuck, else 0."""
     text = data.load_text(args.text, args.length)
     _prepare_outputs(args)
     mesh = devices.start(args)
     trainer, backend = build_trainer(args, mesh)
     entropy = data.unigram_entropy(text)
-    label = f"{trainer.policy} on {backend}"
     print(f"Text: {args.text or 'pydoc_data'}, {text.size:,} bytes, unigram entropy {entropy:.4f} nats")
 
     settings = _settings(args, trainer, text)
@@ -53,13 +53,15 @@ def run(args: argparse.Namespace) -> int:
     devices.require_agreement((settings, backend, args.mesh, schedule))
 
     with trainer.active(), _refusals_as_usage_errors():
-        _describe(args, trainer, backend, state, text)
-        state = _train(args, trainer, text, state, history, backend, checkpoint)
+        _describe_setup(trainer, state)
+        ran_on = _describe_backends(args, trainer, backend, state, text)
+        state = _train(args, trainer, text, state, history, ran_on, checkpoint)
         stats, fingerprint = mpo.stats(state), _digest(jax.tree.leaves(devices.to_host(state)))
     # Frees the device's memory for the f32 run.
     del state
     reference = None if args.no_reference else _train_reference(args, trainer, text)
 
+    label = f"{trainer.policy} on {ran_on}"
     _report(label, history, reference, entropy, stats)
     print(f"State fingerprint: {fingerprint}")
     if args.plot and jax.process_index() == 0:
@@ -67,21 +69,59 @@ def run(args: argparse.Namespace) -> int:
 
         plot.draw(label, history, reference, entropy).savefig(args.plot)
         print(f"Plot: {args.plot}")
+    if not all(np.isfinite(_final_loss(each)) for each in (history, reference) if each is not None):
+        print("The run failed: its final loss is not finite. Try a lower --learning-rate.", file=sys.stderr)
+        return 1
     return int(stats.stuck)
 
 
-def choose_backend(named: str | None, platform: str) -> tuple[str, bool]:
-    """The backend, and whether its kernels have to be interpreted on this platform."""
-    backend = named or ("mosaic_tpu" if platform == "tpu" else "triton")
-    return backend, _KERNEL_PLATFORMS.get(backend, platform) != platform
+def choose_backend(named: str | None, target: str | None = None) -> tuple[str, bool]:
+    """Returns the backend, and whether `target` (by default, this device) has to interpret its kernels."""
+    if named is not None and named not in backends.KERNEL_BACKENDS:
+        return named, False
+    native = backends.native_backends(target)
+    backend = named or (native[0] if native else backends.quickest_interpreted_backend())
+    interpret = backend not in native
+    if reason := backends.refusal(backend, interpret=interpret, target=target):
+        raise UsageError(f"--backend {reason}. Leave out --backend to use one that this JAX has.")
+    return backend, interpret
+
+
+def _choose_policy(args: argparse.Namespace, backend: str, saved: dict[str, Any]) -> str:
+    if args.policy is not None:
+        return args.policy
+    # The default depends on the JAX version and the device, and a run must survive a change of either.
+    if "policy" in saved:
+        return saved["policy"]
+    return "c=bf16" if jax.default_backend() == "tpu" or backend == "mosaic_tpu" else "c=f16"
+
+
+def _choose_storage(args: argparse.Namespace, policy: mp.Policy, saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns the trainer's `rounding` and `state_dtype`."""
+    is_half = np.dtype(policy.param_dtype).itemsize < 4
+    if args.rounding in ("stochastic", "kahan") and not (is_half or args.state_dtype == "bf16"):
+        raise UsageError(
+            f"--rounding {args.rounding} needs half-precision parameters, but the policy is {policy}. "
+            "Add --policy bf16."
+        )
+    default = "stochastic" if is_half or args.state_dtype == "bf16" else "nearest"
+    rounding = args.rounding or saved.get("rounding", default)
+    if rounding != "nearest":
+        return {"rounding": rounding, "state_dtype": args.state_dtype or saved.get("state_dtype") or "bf16"}
+    if args.state_dtype == "bf16" or (args.state_dtype and is_half):
+        raise UsageError(
+            f"--state-dtype {args.state_dtype} needs stochastic or kahan rounding, but this run rounds to "
+            "nearest. Leave it out."
+        )
+    return {"rounding": rounding, "state_dtype": None}
 
 
 def build_trainer(args: argparse.Namespace, mesh: jax.sharding.Mesh | None) -> tuple[Trainer, str]:
-    platform = jax.default_backend()
-    backend, interpret = choose_backend(args.backend, platform)
-    default_policy = "c=bf16" if platform == "tpu" or backend == "mosaic_tpu" else "c=f16"
+    """Returns the trainer, and the backend that it asks for."""
+    backend, interpret = choose_backend(args.backend)
+    saved = saved_settings(args.checkpoint)
     try:
-        policy = mp.get_policy(default_policy if args.policy is None else args.policy)
+        policy = mp.get_policy(_choose_policy(args, backend, saved))
         config = model.Config(args.width, args.layers, args.heads, args.hidden or 2 * args.width)
         loss_scale = _loss_scale(args.loss_scale, policy)
     except ValueError as error:
@@ -91,10 +131,11 @@ def build_trainer(args: argparse.Namespace, mesh: jax.sharding.Mesh | None) -> t
         for name, size in {"batch": args.batch, "heads": config.heads, "hidden": config.hidden}.items():
             if size % (ways := mesh.shape[splits[name]]):
                 raise UsageError(f"--{name} {size} must be a multiple of the mesh's {splits[name]}={ways}.")
-    # A backend that the user names must run; the default one may leave an op to XLA.
+    # A backend that the user names must run every op. The default one may fall back to jnp.
     ops = model.fused_ops(policy, args.backend, interpret if args.backend else None)
-    scope = functools.partial(mp.use_backend, backend, interpret=interpret)
-    return Trainer(config, policy, ops, loss_scale, args.learning_rate, mesh, scope), backend
+    scope = functools.partial(mp.use_backend, cast(Backend, backend), interpret=interpret)
+    storage = _choose_storage(args, policy, saved)
+    return Trainer(config, policy, ops, loss_scale, args.learning_rate, mesh, scope, **storage), backend
 
 
 def _loss_scale(choice: str | float | None, policy: mp.Policy) -> mp.LossScale:
@@ -110,19 +151,21 @@ def _loss_scale(choice: str | float | None, policy: mp.Policy) -> mp.LossScale:
 
 
 def _settings(args: argparse.Namespace, trainer: Trainer, text: np.ndarray) -> dict[str, Any]:
-    """What defines a run. The backend and the mesh are not among it: they change only the rounding."""
+    """What a resumed run must share with the saved one. The backend and mesh change only the rounding."""
     scale = trainer.loss_scale
     return {
         **vars(trainer.config),
         **{name: getattr(args, name) for name in ("batch", "length", "learning_rate", "seed")},
         "policy": str(trainer.policy),
+        "rounding": trainer.rounding,
+        "state_dtype": trainer.state_dtype,
         "loss_scale": "dynamic" if isinstance(scale, mp.DynamicLossScale) else repr(scale),
         "text": _digest([text]),
     }
 
 
 def _prepare_outputs(args: argparse.Namespace) -> None:
-    """Finds out now, and not after training, whether the results can be written."""
+    """Checks before training that the results can be written."""
     if args.plot:
         from bench.train import plot
 
@@ -148,22 +191,40 @@ def _refusals_as_usage_errors() -> Iterator[None]:
         raise UsageError(str(error)) from error
 
 
-def _describe(
-    args: argparse.Namespace, trainer: Trainer, backend: str, state: State, text: np.ndarray
-) -> None:
+def _describe_setup(trainer: Trainer, state: State) -> None:
     device, mesh = jax.local_devices()[0], trainer.mesh
     weights = sum(leaf.size for leaf in jax.tree.leaves(state["params"]))
     layout = f", mesh {dict(mesh.shape)} over {jax.process_count()} process(es)" if mesh else ""
     print(f"Model: {weights:,} parameters, policy {trainer.policy}, {type(trainer.loss_scale).__name__}")
+    stored = sum(leaf.nbytes for leaf in jax.tree.leaves((state["params"], state["optimizer"].inner_state)))
+    print(
+        f"Weights and optimizer state: {stored / weights:.1f} bytes a parameter, {trainer.rounding} rounding"
+    )
     print(f"Device: {device.device_kind}{layout}")
-    if choose_backend(backend, device.platform)[1]:
-        print(f"The {backend} kernels are interpreted here. That shows their results, and not their speed.")
 
+
+def _describe_backends(
+    args: argparse.Namespace, trainer: Trainer, requested: str, state: State, text: np.ndarray
+) -> str:
+    """Prints the backend that each op gets, and returns the names of those backends as a phrase."""
     tokens = data.batch_at(text, args.seed, 1, args.batch, args.length)
     rows = mp.explain(trainer.step, state, *trainer.inputs(tokens)).rows
-    print("What mp.explain says of one step:")
+    print("The ops in one step, from mp.explain:")
     for (op, chosen, reason), count in collections.Counter((r.op, r.backend, r.reason) for r in rows).items():
-        print(f"  {count:>4} x {op:<24}{chosen:<12}{reason}", flush=True)
+        print(f"  {count:>4} x {op:<28}{chosen:<12}{reason}")
+
+    # Attention and the MLP's activation have no Pallas kernel, so they say nothing about the chosen backend.
+    without_kernel = ("dot_product_attention", "gated_mlp_activation")
+    used = collections.Counter(row.backend for row in rows if not row.op.startswith(without_kernel))
+    if requested in backends.KERNEL_BACKENDS:
+        if used["jnp"]:
+            print(f"{used['jnp']} of {used.total()} ops fell back to jnp, for the reasons given above.")
+        if used[requested] and requested not in backends.native_backends():
+            print(f"The {requested} kernels are interpreted here. That shows their results, not their speed.")
+    sys.stdout.flush()
+    if len(used) == 1:
+        return next(iter(used))
+    return " and ".join(f"{name} ({count} of {used.total()} ops)" for name, count in used.most_common())
 
 
 def _train(
@@ -175,7 +236,7 @@ def _train(
     title: str,
     checkpoint: Checkpoint | None = None,
 ) -> State:
-    """Takes the steps that `history` lacks, and adds them to it."""
+    """Runs the remaining steps, and appends them to `history`."""
     done = len(history.losses)
     with tqdm(
         desc=title, total=args.steps, initial=done, unit="step", disable=jax.process_index() != 0
@@ -197,7 +258,7 @@ def _train(
 
 
 def _train_reference(args: argparse.Namespace, trainer: Trainer, text: np.ndarray) -> History:
-    """The same seed and batches in f32, with none of our ops in the model."""
+    """Trains in f32 and plain jnp, with the same seed and batches."""
 
     # By default, GPUs and TPUs multiply f32 operands at a lower precision.
     @contextlib.contextmanager
@@ -206,8 +267,8 @@ def _train_reference(args: argparse.Namespace, trainer: Trainer, text: np.ndarra
             yield
 
     f32 = mp.get_policy("f32")
-    reference = dataclasses.replace(
-        trainer, policy=f32, ops=model.plain_ops(f32), loss_scale=mp.NoOpLossScale(), scope=scope
+    reference = Trainer(
+        trainer.config, f32, model.plain_ops(f32), mp.NoOpLossScale(), args.learning_rate, trainer.mesh, scope
     )
     history = History()
     with reference.active():
@@ -215,14 +276,18 @@ def _train_reference(args: argparse.Namespace, trainer: Trainer, text: np.ndarra
     return history
 
 
+def _final_loss(history: History) -> float:
+    return float(np.mean(history.losses[-_FINAL_STEPS:]))
+
+
 def _report(
     label: str, history: History, reference: History | None, entropy: float, stats: mpo.Stats
 ) -> None:
-    final = np.mean(history.losses[-_FINAL_STEPS:])
-    print(f"Loss in nats a byte, the mean of the last {min(_FINAL_STEPS, len(history.losses))} steps:")
+    final = _final_loss(history)
+    print(f"Loss in nats per byte, the mean of the last {min(_FINAL_STEPS, len(history.losses))} steps:")
     print(f"  {final:.4f}  {label}")
     if reference is not None:
-        exact = np.mean(reference.losses[-_FINAL_STEPS:])
+        exact = _final_loss(reference)
         print(f"  {exact:.4f}  f32, plain jnp, same seed (difference {(final - exact) / exact:+.2%})")
     print(f"  {entropy:.4f}  unigram entropy of the text")
     print(f"Loss scale {stats.scale:g}; skipped {stats.skipped} of {len(history.losses)} steps")

@@ -1,4 +1,4 @@
-"""The job's command line. This module does not import JAX, so `--help` is quick and needs nothing."""
+"""The job's command line. This module does not import JAX, so `--help` is quick and works without it."""
 
 import argparse
 import math
@@ -6,11 +6,12 @@ import pathlib
 from collections.abc import Callable
 
 BACKENDS = ("triton", "mosaic_gpu", "mosaic_tpu", "jnp", "auto")
+ROUNDINGS = ("stochastic", "kahan", "nearest")
 MESH_AXES = ("data", "model")
 
 
 class UsageError(Exception):
-    """A mistake of the user's, which is shown without a traceback."""
+    """A mistake in the options or files. It is shown without a traceback."""
 
 
 def parser() -> argparse.ArgumentParser:
@@ -21,23 +22,38 @@ def parser() -> argparse.ArgumentParser:
     count, path = _integer(at_least=1), pathlib.Path
 
     add = top.add_argument_group("precision").add_argument
-    add("--policy", help="such as c=bf16 (default: c=f16, or c=bf16 on a TPU and with mosaic_tpu)")
+    add(
+        "--policy",
+        help="such as c=bf16, bf16 or c=fp8 (default: the checkpoint's, else c=f16, or c=bf16 for a TPU)",
+    )
     add(
         "--backend",
         choices=BACKENDS,
-        help="off its chip it is interpreted (default: triton; TPU: mosaic_tpu)",
+        help="kernels are interpreted if this device can't run them (default: the device's own backend; "
+        "on a CPU triton, or mosaic_tpu if this JAX has no Pallas Triton)",
     )
     add(
         "--loss-scale",
         type=_loss_scale,
         help="dynamic, none or a number (default: dynamic if f16, else none)",
     )
+    add(
+        "--rounding",
+        choices=ROUNDINGS,
+        help="how half-precision parameters take their updates; nearest is plain Optax, which loses the "
+        "small ones (default: the checkpoint's, else stochastic)",
+    )
+    add(
+        "--state-dtype",
+        choices=("bf16", "f32"),
+        help="of AdamW's moments (default: the checkpoint's, else bf16 with half-precision parameters)",
+    )
 
     add = top.add_argument_group("training").add_argument
     add("--text", type=path, metavar="FILE", help="the text to learn (default: Python's own help topics)")
-    add("--steps", type=count, default=150, help="in all, resumed ones included (default: %(default)s)")
-    add("--batch", type=count, default=8, help="sequences a step, over all devices (default: %(default)s)")
-    add("--length", type=count, default=64, help="bytes a sequence (default: %(default)s)")
+    add("--steps", type=count, default=150, help="the total, including resumed steps (default: %(default)s)")
+    add("--batch", type=count, default=8, help="sequences per step, over all devices (default: %(default)s)")
+    add("--length", type=count, default=64, help="bytes per sequence (default: %(default)s)")
     add("--learning-rate", type=_positive, default=3e-3, help="AdamW's peak (default: %(default)s)")
     add("--seed", type=_integer(at_least=0), default=0, help="of weights and batches (default: %(default)s)")
     add("--overflow-at", type=count, nargs="+", default=[], metavar="STEP", help="make these steps overflow")
@@ -57,7 +73,12 @@ def parser() -> argparse.ArgumentParser:
     add = top.add_argument_group("many devices").add_argument
     add("--mesh", type=_mesh, metavar="data=N,model=M", help="split the batch N ways and the weights M ways")
     add("--distributed", action="store_true", help="let jax.distributed detect the cluster (Slurm, TPU pod)")
-    add("--coordinator", type=_address, metavar="HOST:PORT", help="or name it: where process 0 listens")
+    add(
+        "--coordinator",
+        type=_address,
+        metavar="HOST:PORT",
+        help="or give the address where process 0 listens",
+    )
     add("--processes", type=count, help="with --coordinator: how many there are")
     add("--process-id", type=_integer(at_least=0), help="with --coordinator: which one this is, from 0")
     return top

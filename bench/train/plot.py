@@ -11,7 +11,7 @@ from bench.train.options import UsageError
 
 
 def check_format(path: pathlib.Path) -> None:
-    """Before training, so that a mistyped name doesn't cost the run."""
+    """Called before training, so that a mistyped file name doesn't waste the run."""
     formats = FigureCanvasBase.get_supported_filetypes()
     if path.suffix[1:].lower() not in formats or path.is_dir():
         raise UsageError(f"--plot must be a file that ends in one of {', '.join(formats)}; got {path}.")
@@ -26,7 +26,7 @@ def draw(label: str, history: History, reference: History | None, entropy: float
     if reference is not None:
         loss_axes.plot(steps, reference.losses, "--", linewidth=1, label="f32, plain jnp")
     loss_axes.axhline(entropy, color="gray", linestyle=":", label="unigram entropy")
-    loss_axes.set_ylabel("loss (nats a byte)")
+    loss_axes.set_ylabel("loss (nats per byte)")
     loss_axes.legend()
 
     scale_axes.step(steps, history.scales, where="post")

@@ -1,10 +1,10 @@
-"""One way to train the model: its optimizer, its first state and its step."""
+"""The model's optimizer, initial state and training step."""
 
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -30,42 +30,45 @@ class Trainer:
     learning_rate: float
     mesh: jax.sharding.Mesh | None = None
     scope: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    # The arguments of `half_precision`. With "nearest" it is not used, and Optax chooses the state's dtype.
+    rounding: Literal["stochastic", "kahan", "nearest"] = "nearest"
+    state_dtype: str | None = None
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """The other methods must be called in here."""
+        """The other methods must be called inside this context."""
         with self.scope(), jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
             yield
 
     def init(self, seed: int) -> State:
-        def first_state() -> State:
+        def initial_state() -> State:
             params = model.init_params(jax.random.key(seed), self.config, self.policy)
             if self.mesh:
                 params = jax.sharding.reshard(params, model.param_specs(self.config))
             return {"params": params, "optimizer": self._optimizer.init(params)}
 
-        state = jax.jit(first_state)()
-        # Committed to its device, as a step's results will be; or the second step would compile again.
+        state = jax.jit(initial_state)()
+        # Commit the state to its device, like a step's results, or the second step would compile again.
         return state if self.mesh else jax.device_put(state, jax.local_devices()[0])
 
     def inputs(self, tokens: np.ndarray, overflow: bool = False) -> tuple[jax.Array, jax.Array]:
-        """The batch, and a gain for each device: 1, or inf on this process's devices to plant an overflow."""
-        gains = np.full(self.mesh.size if self.mesh else 1, np.inf if overflow else 1, np.float32)
+        """The batch, and a factor on the loss for each device: 1, or inf to force an overflow here."""
+        factors = np.full(self.mesh.size if self.mesh else 1, np.inf if overflow else 1, np.float32)
         if not self.mesh:
-            return jnp.asarray(tokens), jnp.asarray(gains)
+            return jnp.asarray(tokens), jnp.asarray(factors)
         return (
             devices.place(tokens, jax.NamedSharding(self.mesh, model.TOKENS_SPEC)),
-            devices.place(gains, jax.NamedSharding(self.mesh, jax.P(self.mesh.axis_names))),
+            devices.place(factors, jax.NamedSharding(self.mesh, jax.P(self.mesh.axis_names))),
         )
 
     @functools.cached_property
     def step(self) -> Callable[[State, jax.Array, jax.Array], tuple[State, jax.Array]]:
-        """`(state, *inputs) -> (state, loss)`. It consumes the state that it is given."""
+        """`(state, *inputs) -> (state, loss)`. The state that is passed in is donated."""
 
-        def train_step(state: State, tokens: jax.Array, gains: jax.Array) -> tuple[State, jax.Array]:
+        def train_step(state: State, tokens: jax.Array, factors: jax.Array) -> tuple[State, jax.Array]:
             def objective(params: model.Params) -> tuple[jax.Array, jax.Array]:
                 loss = model.loss(self.ops, self.config, params, tokens)
-                return mpo.scale_backward(loss * jnp.max(gains), state), loss
+                return mpo.scale_backward(loss * jnp.max(factors), state), loss
 
             grads, loss = jax.grad(objective, has_aux=True)(state["params"])
             updates, optimizer = self._optimizer.update(grads, state["optimizer"], state["params"])
@@ -81,4 +84,8 @@ class Trainer:
             return self.learning_rate * jnp.minimum(progress, jax.lax.rsqrt(progress))
 
         adamw = optax.adamw(schedule, b2=0.95, weight_decay=0.01)
-        return mpo.loss_scaled(optax.chain(optax.clip_by_global_norm(1.0), adamw), self.loss_scale)
+        optimizer = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+        if self.rounding != "nearest":
+            dtype = jnp.bfloat16 if self.state_dtype == "bf16" else None
+            optimizer = mpo.half_precision(optimizer, rounding=self.rounding, state_dtype=dtype)
+        return mpo.loss_scaled(optimizer, self.loss_scale)

@@ -1,9 +1,7 @@
-"""What autocast must know of a value besides its dtype: where it comes from, and what it feeds."""
+"""Works out where each value of a jaxpr comes from, and from that the policy of each product."""
 
 import dataclasses
-import enum
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,40 +9,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from mp_core.casting import table
-from mp_core.casting.table import Kind
-
-
-class Use(enum.Flag):
-    """What a value reaches by way of allow-listed ops alone."""
-
-    NONE = 0
-    SUM = enum.auto()
-    POLE = enum.auto()
+from mp_core import compat
+from mp_core.casting import exemptions, fp8, rules, table
+from mp_core.casting.nesting import bodies, open_jaxpr
+from mp_core.casting.rules import Rule
+from mp_core.casting.table import dtype_of, shape_of, size_of
+from mp_core.policy import Fp8Refused, Policy
+from mp_core.rules import Path
+from mp_kernels.runtime.primitive import is_op
 
 
 @dataclasses.dataclass(frozen=True)
-class Boundary:
-    """What a jaxpr's caller knows about its inputs and outputs."""
+class Facts:
+    """What is known about a value before it is computed."""
 
-    literals: tuple[float | None, ...]  # for each input, the one value that all its elements have, if known
-    origins: tuple[int, ...]  # inputs with the same number are multiples of one array
-    uses: tuple[Use, ...]  # for each output
-
-    @classmethod
-    def unknown(cls, num_inputs: int, uses: Sequence[Use]) -> "Boundary":
-        return cls((None,) * num_inputs, tuple(range(num_inputs)), tuple(uses))
-
-    def with_inputs(self, sources: Sequence[int | None]) -> "Boundary":
-        """The boundary of a jaxpr whose inputs are these inputs of ours; None for one that isn't."""
-        return Boundary(
-            tuple(None if source is None else self.literals[source] for source in sources),
-            tuple(-1 - i if source is None else self.origins[source] for i, source in enumerate(sources)),
-            self.uses,
-        )
+    constant: float | None = None  # the value of all its elements
+    is_activation: bool = False  # it depends on a product, an embedding lookup or a loop carry
+    parameters: frozenset[Path] = frozenset()  # the arguments that it is a form of; tracked only for rules
+    is_differentiated: bool = False  # it is known that a derivative is being taken through it
 
 
-# Arithmetic on literals gives a literal, so that `scores / jnp.sqrt(width)` stays in half precision.
+ACTIVATION = Facts(is_activation=True)
+
+# Arithmetic on constants gives a constant, so that a scale such as `1 / jnp.sqrt(width)` is known.
 _FOLDS: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "add": np.add,
@@ -57,144 +44,160 @@ _FOLDS: dict[str, Callable[..., Any]] = {
 }
 
 
-def dtype_of(atom: Var | Literal) -> Any:
-    """The traced dtype; None for a token."""
-    return getattr(atom.aval, "dtype", None)
-
-
-def open_jaxpr(jaxpr: Any) -> Any:
-    return getattr(jaxpr, "jaxpr", jaxpr)
-
-
 class Dataflow:
-    """The literals, origins and uses of one jaxpr's variables."""
+    """The facts about one jaxpr's variables, and about the jaxprs nested in it.
 
-    def __init__(self, jaxpr: Any, boundary: Boundary) -> None:
-        self._literals: dict[Var, float | None] = dict(zip(jaxpr.invars, boundary.literals, strict=True))
-        self._origins: dict[Var, object] = dict(zip(jaxpr.invars, boundary.origins, strict=True))
-        self._expressions: dict[object, Var] = {}
-        self._uses = _find_uses(jaxpr, boundary.uses)
-        for eqn in jaxpr.eqns:
-            if len(eqn.outvars) == 1 and eqn.invars:
-                self._follow(eqn)
+    Attributes:
+        inputs: The facts about the jaxpr's inputs.
+        products: For each product that autocast changes, its policy. The policy's output dtype is the dtype
+            in which the result is stored.
+        nested: For each equation that autocast reaches inside, the dataflow of each of its `bodies`.
+        paths: The parameter paths and scopes of all products, nested ones included, if there are rules.
+        output_uses: Under an fp8 policy, what each output is used for. If that is unknown, for more products.
+    """
 
-    def literal(self, atom: Var | Literal) -> float | None:
+    def __init__(
+        self,
+        body: Any,
+        inputs: Sequence[Facts],
+        policy: Policy,
+        rules: Sequence[Rule],
+        scope: Path = (),
+        output_uses: tuple[fp8.Use, ...] | None = None,
+    ) -> None:
+        self.body, self.jaxpr, self.inputs = body, open_jaxpr(body), tuple(inputs)
+        self.consts = getattr(body, "consts", ())
+        self.policy, self.rules, self.scope = policy, rules, scope
+        self.products: dict[JaxprEqn, Policy] = {}
+        self.nested: dict[JaxprEqn, list[Dataflow]] = {}
+        self.paths: set[Path] = set()
+        self.output_uses = output_uses
+        has_fp8 = any(each.matmul for each in (policy, *(rule.policy for rule in rules)))
+        unknown = (fp8.Use.PRODUCT,) * len(self.jaxpr.outvars)
+        self._uses = fp8.uses_in(self.jaxpr, output_uses or unknown) if has_fp8 else {}
+        self._facts = dict(zip(self.jaxpr.invars, inputs, strict=True))
+        for var, const in zip(self.jaxpr.constvars, self.consts, strict=True):
+            self._facts[var] = Facts(is_differentiated=compat.is_differentiated(const))
+        for eqn in self.jaxpr.eqns:
+            carries = eqn.primitive.name != "stop_gradient" and any(
+                self.facts(x).is_differentiated for x in eqn.invars
+            )
+            for var, facts in zip(eqn.outvars, self._follow(eqn), strict=True):
+                if eqn.primitive.name not in table.CALLS:
+                    facts = dataclasses.replace(
+                        facts, is_differentiated=carries and table.is_floating(dtype_of(var))
+                    )
+                self._facts[var] = facts
+
+    def facts(self, atom: Var | Literal) -> Facts:
         if not isinstance(atom, Literal):
-            return self._literals.get(atom)
-        dtype = dtype_of(atom)
-        is_real = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
-        return _comparable(np.asarray(atom.val)) if is_real and np.ndim(atom.val) == 0 else None
+            return self._facts.get(atom, Facts())
+        is_real = jnp.issubdtype(dtype_of(atom), jnp.floating) or jnp.issubdtype(dtype_of(atom), jnp.integer)
+        return _constant(np.asarray(atom.val)) if is_real and not shape_of(atom) else Facts()
 
-    def origin(self, atom: Var | Literal) -> object:
-        return object() if isinstance(atom, Literal) else self._origins.get(atom, atom)
+    def all_policies(self) -> list[Policy]:
+        inner = (policy for flows in self.nested.values() for flow in flows for policy in flow.all_policies())
+        return [*self.products.values(), *inner]
 
-    def boundary(self, eqn: JaxprEqn) -> Boundary:
-        origins = [self.origin(atom) for atom in eqn.invars]
-        numbers = {origin: number for number, origin in enumerate(origins)}
-        return Boundary(
-            tuple(self.literal(atom) for atom in eqn.invars),
-            tuple(numbers[origin] for origin in origins),
-            tuple(self._uses[var] for var in eqn.outvars),
-        )
+    def _follow(self, eqn: JaxprEqn) -> list[Facts]:
+        operands = [self.facts(atom) for atom in eqn.invars]
+        if eqn.primitive.name in table.NESTED:
+            return self._follow_nested(eqn, operands)
+        if table.is_product(eqn):
+            self._choose_policy(eqn, operands)
+        elif not is_op(eqn):
+            return [_derived(eqn, operands)] * len(eqn.outvars)
+        elif exemptions.is_from_inner_autocast(eqn):
+            self._record_paths(eqn, operands)
+        return [ACTIVATION] * len(eqn.outvars)
 
-    def needs_range(self, eqn: JaxprEqn) -> bool:
-        """Whether this allow-listed equation is one of the table's exceptions."""
-        kind, use = table.kind_of(eqn), self._uses[eqn.outvars[0]]
-        if kind is Kind.SQUASH:
-            return Use.POLE in use
-        if kind is not Kind.PRODUCT:
-            return False
-        left, right = eqn.invars
-        if eqn.primitive.name == "div":
-            return bool(use) or self.literal(right) is None
-        return bool(use) or self.origin(left) == self.origin(right)
+    def _follow_nested(self, eqn: JaxprEqn, operands: list[Facts]) -> list[Facts]:
+        scope = rules.scope_of(eqn, self.scope) if self.rules else ()
+        flows = [
+            Dataflow(
+                body,
+                [ACTIVATION if i is None else operands[i] for i in sources],
+                self.policy,
+                self.rules,
+                scope,
+                fp8.body_output_uses(eqn, open_jaxpr(body), self._uses) if self._uses else None,
+            )
+            for body, sources in bodies(eqn)
+        ]
+        self.paths.update(*(flow.paths for flow in flows))
+        if not _is_exempt(eqn):
+            self.nested[eqn] = flows
+        if eqn.primitive.name not in table.CALLS:
+            return [ACTIVATION] * len(eqn.outvars)
+        # The result of a custom derivative may be constant and still have a tangent.
+        return [dataclasses.replace(flows[0].facts(atom), constant=None) for atom in flows[0].jaxpr.outvars]
 
-    def _follow(self, eqn: JaxprEqn) -> None:
-        (result,), kind, name = eqn.outvars, table.kind_of(eqn), eqn.primitive.name
-        if not table.is_floating(dtype_of(result)) and name == "convert_element_type":
+    def _choose_policy(self, eqn: JaxprEqn, operands: list[Facts]) -> None:
+        paths = self._record_paths(eqn, operands)
+        if _is_exempt(eqn) or exemptions.asks_for_full_precision(eqn):
             return
-        literals = [self.literal(atom) for atom in eqn.invars]
-        arrays = [atom for atom, literal in zip(eqn.invars, literals, strict=True) if literal is None]
-        if kind is Kind.VIEW:
-            self._literals[result] = literals[0]
-            self._origins[result] = self.origin(eqn.invars[0])
-        elif not arrays and name in _FOLDS and table.is_floating(dtype_of(result)):
-            with np.errstate(all="ignore"):
-                self._literals[result] = _comparable(_FOLDS[name](*literals))
-        elif len(arrays) == 1 and name in ("mul", "div", "neg", "abs"):
-            self._origins[result] = self.origin(arrays[0])
-        elif kind is not None:
-            # `(h - 1) * (h - 1)` is a square too, though each factor is traced as an equation of its own.
-            terms = [self.origin(a) if x is None else (x,) for a, x in zip(eqn.invars, literals, strict=True)]
-            # Each call makes new parameters for a nested jaxpr. Taking two for one only widens a product.
-            params = eqn.params.get("name") if kind is Kind.NESTED else repr(eqn.params)
-            self._origins[result] = self._expressions.setdefault((name, params, *terms), result)
+        by_rule = rules.winning_policy(self.rules, paths)
+        policy = by_rule or self.policy.with_output_dtype(self.policy.compute_dtype)
+        use = self._uses.get(eqn.outvars[0], fp8.Use.NOTHING)
+        if policy.matmul and (reason := fp8.refusal(eqn, use, by_rule is not None)):
+            policy = Fp8Refused(policy.param_dtype, policy.compute_dtype, policy.output_dtype, reason=reason)
+        traced = dtype_of(eqn.outvars[0])
+        if all(traced.itemsize > dtype_of(atom).itemsize for atom in eqn.invars[:2]):
+            # The function asked for a result wider than the operands, with `preferred_element_type`.
+            policy = policy.with_output_dtype(traced)
+        self.products[eqn] = policy
+
+    def _record_paths(self, eqn: JaxprEqn, operands: list[Facts]) -> frozenset[Path]:
+        if not self.rules:
+            return frozenset()
+        paths = rules.scope_paths(rules.scope_of(eqn, self.scope)).union(*(x.parameters for x in operands))
+        self.paths |= paths
+        return paths
 
 
-def _comparable(value: Any) -> float:
-    # Boundaries are cache keys, and NaN never equals itself. Infinity fits every dtype just as NaN does.
-    return math.inf if math.isnan(float(value)) else float(value)
+def _is_exempt(eqn: JaxprEqn) -> bool:
+    return exemptions.is_from_inner_autocast(eqn) or exemptions.is_from_numerical_routine(eqn)
 
 
-def _find_uses(jaxpr: Any, output_uses: Sequence[Use]) -> dict[Var, Use]:
-    uses: dict[Var, Use] = defaultdict(lambda: Use.NONE)
-
-    def record(atoms: Sequence[Var | Literal], found: Sequence[Use]) -> None:
-        for atom, use in zip(atoms, found, strict=True):
-            if use and not isinstance(atom, Literal) and table.is_floating(dtype_of(atom)):
-                uses[atom] |= use
-
-    record(jaxpr.outvars, output_uses)
-    for eqn in reversed(jaxpr.eqns):
-        record(eqn.invars, _operand_uses(eqn, [uses[var] for var in eqn.outvars]))
-    return uses
+def _constant(value: Any) -> Facts:
+    # Facts are cache keys, and NaN never equals itself. Autocast treats all non-finite constants alike.
+    return Facts(math.inf if math.isnan(float(value)) else float(value))
 
 
-def _operand_uses(eqn: JaxprEqn, result_uses: Sequence[Use]) -> list[Use]:
-    kind, name = table.kind_of(eqn), eqn.primitive.name
-    if kind is Kind.NESTED:
-        return _nested_uses(eqn, result_uses)
-    use = Use.NONE
-    if name in table.SUMS or (kind is Kind.DOT and not table.is_matrix_product(eqn)):
-        use = Use.SUM
-    elif name in table.POLES:
-        use = Use.POLE
-    elif kind in table.ALLOW_LIST and kind is not Kind.SQUASH:
-        for result_use in result_uses:
-            use |= result_use
-    if name == "div":
-        return [use, use | Use.POLE]
-    return [use] * len(eqn.invars)
+def _derived(eqn: JaxprEqn, operands: list[Facts]) -> Facts:
+    """Returns the facts about the results of an equation that is neither a product nor nested."""
+    name = eqn.primitive.name
+    if not eqn.outvars or not operands:
+        return Facts()
+    result = eqn.outvars[0]
+    is_floating = table.is_floating(dtype_of(result))
+    if (
+        name == "broadcast_in_dim"
+        and _is_matrix(shape_of(result))
+        and not _is_matrix(shape_of(eqn.invars[0]))
+    ):
+        return dataclasses.replace(operands[0], parameters=frozenset())  # It is a bias or a gain.
+    if name in table.VIEWS and (is_floating or name != "convert_element_type"):
+        return operands[0]
+    if name in _FOLDS and is_floating and all(x.constant is not None for x in operands):
+        with np.errstate(all="ignore"):
+            return _constant(_FOLDS[name](*(x.constant for x in operands)))
+    # Looking up vectors gives embeddings. Looking up matrices gives weights, such as those of experts.
+    if name == "gather" and not _is_matrix(eqn.params["slice_sizes"]):
+        return ACTIVATION
+    if not is_floating:
+        return Facts()
+    is_activation = any(x.is_activation for x in operands)
+
+    def is_main_operand(atom: Var | Literal, facts: Facts) -> bool:
+        # A scaled, masked or LoRA-updated weight is still that weight. A bias or a norm's gain must not pass
+        # its path on, or a rule for one layer would follow the residual stream into all later layers.
+        fills_result = size_of(atom) == size_of(result) and not facts.is_activation
+        return name in table.COPIES or (fills_result and (not is_activation or _is_matrix(shape_of(atom))))
+
+    sources = [x.parameters for atom, x in zip(eqn.invars, operands, strict=True) if is_main_operand(atom, x)]
+    return Facts(None, is_activation, frozenset().union(*sources))
 
 
-def _nested_uses(eqn: JaxprEqn, result_uses: Sequence[Use]) -> list[Use]:
-    params = eqn.params
-    bodies = params.get("branches") or [params[key] for key in _BODY_KEYS if key in params]
-    found = [Use.NONE] * len(eqn.invars)
-    for body in map(open_jaxpr, bodies):
-        uses = _find_uses(body, body_uses(eqn, result_uses))
-        # A body takes the last operands: a branch lacks the index, a loop its condition's constants.
-        for position, var in enumerate(body.invars, len(found) - len(body.invars)):
-            found[position] |= uses[var]
-    return found
-
-
-_BODY_KEYS = ("jaxpr", "call_jaxpr", "body_jaxpr")
-
-
-def body_uses(eqn: JaxprEqn, result_uses: Sequence[Use]) -> tuple[Use, ...]:
-    """The uses of a nested jaxpr's outputs. A loop's carry counts as a sum, as it often is one."""
-    if eqn.primitive.name == "while":
-        carried = [True] * len(result_uses)
-    elif eqn.primitive.name == "scan":
-        carried = same_rank(eqn.outvars, open_jaxpr(eqn.params["jaxpr"]).outvars)
-    else:
-        return tuple(result_uses)
-    return tuple(use | Use.SUM if carry else use for use, carry in zip(result_uses, carried, strict=True))
-
-
-def same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> list[bool]:
-    """Which of a scan's operands or results are not scanned over. Each JAX says so in other parameters."""
-    return [
-        getattr(a.aval, "ndim", 0) == getattr(b.aval, "ndim", 0) for a, b in zip(outer, inner, strict=True)
-    ]
+def _is_matrix(shape: Sequence[Any]) -> bool:
+    return sum(size != 1 for size in shape) > 1

@@ -4,104 +4,166 @@ The user's rule was written for the traced dtypes. So we differentiate the origi
 which traces the rule, and autocast the jaxpr that this gives.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Literal, find_top_trace, jaxpr_as_fun, set_current_trace
 from jax.interpreters.ad import zeros_like_aval
 from jax.tree_util import Partial
 
+from mp_core import compat
 from mp_core.casting.control_flow import recast
-from mp_core.casting.dataflow import Boundary, Use
-from mp_core.casting.equations import actual_dtype, bind, convert, restore
+from mp_core.casting.dataflow import Dataflow, Facts
+from mp_core.casting.equations import bind, restore
+from mp_core.casting.table import dtype_of
 
 if TYPE_CHECKING:
     from mp_core.casting.interpreter import Interpreter
 
+# For each running autocast call: its jaxpr, its arguments, and the JAX trace that it was called under.
+_calls: contextvars.ContextVar[tuple[tuple[Any, Sequence[Any], Any], ...]] = contextvars.ContextVar(
+    "autocast_calls", default=()
+)
+
 
 def run_custom_jvp(
-    interpreter: "Interpreter", eqn: JaxprEqn, operands: list[Any], boundary: Boundary
+    interpreter: "Interpreter", eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]
 ) -> Sequence[Any]:
-    primal = recast(interpreter, eqn.params["call_jaxpr"], boundary, operands)
+    interpreter, (flow,) = interpreter.inside_custom_derivative(), flows
     avals, inexact = [atom.aval for atom in eqn.invars], _inexact_results(eqn)
+    inputs, context = flow.inputs, (flow.policy, flow.rules, flow.scope)
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        differentiated = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
         def original_rule(args: Sequence[Any], directions: list[Any]) -> Any:
-            chosen = [args[i] for i in moving]
+            chosen = [args[i] for i in differentiated]
             _, result_tangents, results = jax.jvp(
-                _function_of(eqn, args, moving), chosen, directions, has_aux=True
+                _function_of(eqn, args, differentiated), chosen, directions, has_aux=True
             )
             return results, result_tangents
 
-        traced = interpreter.trace(original_rule, avals, [avals[i].to_tangent_aval() for i in moving])
-        inputs = boundary.with_inputs([*range(len(primals)), *[None] * len(moving)])
-        uses = boundary.uses + tuple(boundary.uses[i] for i in inexact)
-        args = [*primals, *(tangents[i] for i in moving)]
-        flat = interpreter.run(traced, Boundary(inputs.literals, inputs.origins, uses), args)
+        traced = interpreter.trace(original_rule, avals, [avals[i].to_tangent_aval() for i in differentiated])
+        facts = [*inputs, *(dataclasses.replace(inputs[i], constant=None) for i in differentiated)]
+        flat = interpreter.run(
+            _rule_flow(traced, facts, *context), [*primals, *(tangents[i] for i in differentiated)]
+        )
+        flat = restore(flat, traced.jaxpr.outvars)
 
-        results = restore(flat[: len(eqn.outvars)], primal.jaxpr.outvars)
+        results = flat[: len(eqn.outvars)]
         result_tangents = [zero_from_primal(result, symbolic_zeros=True) for result in results]
         for i, tangent in zip(inexact, flat[len(results) :], strict=True):
-            result_tangents[i] = convert(tangent, actual_dtype(results[i]))
+            result_tangents[i] = tangent
         return results, result_tangents
 
-    function = jax.custom_jvp(_as_function(primal))
+    function = jax.custom_jvp(_primal(interpreter, flow))
     function.defjvp(rule, symbolic_zeros=True)
-    return function(*operands)
+    return function(*restore(operands, eqn.invars))
 
 
 def run_custom_vjp(
-    interpreter: "Interpreter", eqn: JaxprEqn, operands: list[Any], boundary: Boundary
+    interpreter: "Interpreter", eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]
 ) -> Sequence[Any]:
-    primal = recast(interpreter, eqn.params["call_jaxpr"], boundary, operands)
+    interpreter, (flow,) = interpreter.inside_custom_derivative(), flows
     avals, inexact = [atom.aval for atom in eqn.invars], _inexact_results(eqn)
-    operand_dtypes = [actual_dtype(operand) for operand in operands]
     num_results = len(eqn.outvars)
+    # A backward rule's products read residuals instead of parameters, so they follow the forward products.
+    backward_policy = max(
+        flow.all_policies(), key=lambda policy: np.dtype(policy.compute_dtype).itemsize, default=flow.policy
+    )
 
     def forward(*primals: Any) -> tuple[list[Any], Partial]:
-        moving = [i for i, arg in enumerate(primals) if arg.perturbed]
+        differentiated = [i for i, arg in enumerate(primals) if arg.perturbed]
         pullback_trees = []
 
         def original_forward(*args: Any) -> Any:
-            chosen = [args[i] for i in moving]
-            _, pullback, results = jax.vjp(_function_of(eqn, args, moving), *chosen, has_aux=True)
+            chosen = [args[i] for i in differentiated]
+            _, pullback, results = jax.vjp(_function_of(eqn, args, differentiated), *chosen, has_aux=True)
             residuals, tree = jax.tree.flatten(pullback)
             pullback_trees.append(tree)
             return results, residuals
 
-        traced = interpreter.trace(original_forward, *avals)
-        residual_avals = traced.out_avals[num_results:]
-        uses = boundary.uses + (Use.NONE,) * len(residual_avals)
-        args = [arg.value for arg in primals]
-        flat = interpreter.run(traced, Boundary(boundary.literals, boundary.origins, uses), args)
-
         def original_backward(residuals: list[Any], cotangents: list[Any]) -> Any:
             return jax.tree.unflatten(pullback_trees[0], residuals)(cotangents)
 
+        traced = interpreter.trace(original_forward, *avals)
+        forward_flow = _rule_flow(traced, flow.inputs, flow.policy, flow.rules, flow.scope)
+        flat = interpreter.run(forward_flow, [arg.value for arg in primals])
+
+        # The backward rule is traced now, while the values that it may close over can still be found.
+        cotangent_avals = [eqn.outvars[i].aval.to_ct_aval() for i in inexact]
+        traced = interpreter.trace(original_backward, list(traced.out_avals[num_results:]), cotangent_avals)
+        backward_flow = _rule_flow(traced, [Facts()] * len(traced.in_avals), backward_policy, (), ())
+
         def backward(residuals: list[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-            cotangent_avals = [eqn.outvars[i].aval.to_ct_aval() for i in inexact]
-            traced = interpreter.trace(original_backward, list(residual_avals), cotangent_avals)
-            args = [*residuals, *(_instantiated(cotangents[i]) for i in inexact)]
-            found = interpreter.run(traced, Boundary.unknown(len(args), [Use.NONE] * len(moving)), args)
-            gradients = dict(zip(moving, found, strict=True))
-            return tuple(
-                convert(gradients[i], dtype) if i in gradients else None
-                for i, dtype in enumerate(operand_dtypes)
+            found = interpreter.run(
+                backward_flow, [*residuals, *(_instantiated(cotangents[i]) for i in inexact)]
             )
+            gradients = dict(zip(differentiated, restore(found, backward_flow.jaxpr.outvars), strict=True))
+            return tuple(gradients.get(i) for i in range(len(avals)))
 
-        return restore(flat[:num_results], primal.jaxpr.outvars), Partial(backward, flat[num_results:])
+        return restore(flat[:num_results], eqn.outvars), Partial(backward, flat[num_results:])
 
-    function = jax.custom_vjp(_as_function(primal))
+    function = jax.custom_vjp(_primal(interpreter, flow))
     function.defvjp(forward, lambda backward, cotangents: backward(cotangents), symbolic_zeros=True)
-    return function(*operands)
+    return function(*restore(operands, eqn.invars))
 
 
-def _as_function(closed: Any) -> Callable[..., list[Any]]:
+@contextlib.contextmanager
+def resolving_closures(closed: Any, args: Sequence[Any]) -> Iterator[None]:
+    """Lets the derivative rules in `closed` use arrays that they closed over while it was traced."""
+    for eqn in closed.jaxpr.eqns:
+        if eqn.primitive.name == "custom_vjp_call":
+            compat.allow_closures_in_forward_rule(eqn)
+    token = _calls.set((*_calls.get(), (closed, args, find_top_trace(()))))
+    try:
+        yield
+    finally:
+        _calls.reset(token)
+
+
+def _rule_flow(traced: Any, *context: Any) -> Dataflow:
+    flow = Dataflow(traced, *context)
+    flow.consts = [_live_value(const) for const in flow.consts]
+    return flow
+
+
+def _live_value(const: Any) -> Any:
+    """Computes the value of a tracer that a rule closed over, if it is one of autocast's finished trace."""
+    wanted = compat.jaxpr_atom(const)
+    if isinstance(wanted, Literal):
+        return wanted.val
+    for closed, args, trace in _calls.get() if wanted is not None else ():
+        jaxpr, needed, eqns = closed.jaxpr, {wanted}, []
+        for eqn in reversed(jaxpr.eqns):
+            if needed.intersection(eqn.outvars):
+                needed.update(atom for atom in eqn.invars if not isinstance(atom, Literal))
+                eqns.append(eqn)
+        inputs = zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *args], strict=True)
+        values = {var: value for var, value in inputs if var in needed}
+        if eqns or values:
+            with set_current_trace(trace):
+                values = {var: lax.stop_gradient(value) for var, value in values.items()}
+                for eqn in reversed(eqns):
+                    operands = [
+                        atom.val if isinstance(atom, Literal) else values[atom] for atom in eqn.invars
+                    ]
+                    values.update(zip(eqn.outvars, bind(eqn, operands), strict=True))
+            return values[wanted]
+    return const
+
+
+def _primal(interpreter: "Interpreter", flow: Dataflow) -> Callable[..., list[Any]]:
+    closed = recast(interpreter, flow, keeps_dtype=True)
+
     def autocast_primal(*args: Any) -> list[Any]:
         return list(jaxpr_as_fun(closed)(*args))
 
@@ -109,14 +171,14 @@ def _as_function(closed: Any) -> Callable[..., list[Any]]:
 
 
 def _inexact_results(eqn: JaxprEqn) -> list[int]:
-    return [i for i, var in enumerate(eqn.outvars) if jnp.issubdtype(var.aval.dtype, jnp.inexact)]  # type: ignore[attr-defined]
+    return [i for i, var in enumerate(eqn.outvars) if jnp.issubdtype(dtype_of(var), jnp.inexact)]
 
 
-def _function_of(eqn: JaxprEqn, args: Sequence[Any], moving: Sequence[int]) -> Callable[..., Any]:
-    """The equation as a function of its `moving` operands: its inexact results, and then all of them."""
+def _function_of(eqn: JaxprEqn, args: Sequence[Any], differentiated: Sequence[int]) -> Callable[..., Any]:
+    """The equation as a function from those operands to its inexact results and all its results."""
 
     def function(*chosen: Any) -> tuple[list[Any], list[Any]]:
-        replaced = dict(zip(moving, chosen, strict=True))
+        replaced = dict(zip(differentiated, chosen, strict=True))
         with eqn.ctx.manager:
             results = bind(eqn, [replaced.get(i, arg) for i, arg in enumerate(args)])
         return [results[i] for i in _inexact_results(eqn)], results
@@ -125,6 +187,4 @@ def _function_of(eqn: JaxprEqn, args: Sequence[Any], moving: Sequence[int]) -> C
 
 
 def _instantiated(cotangent: Any) -> Any:
-    if not isinstance(cotangent, SymbolicZero):
-        return cotangent
-    return zeros_like_aval(cotangent.aval)
+    return zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent

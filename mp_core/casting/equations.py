@@ -1,20 +1,24 @@
-"""Running one equation with operands whose dtypes may no longer be the traced ones."""
+"""Runs single equations, whose operands may be stored in other dtypes than they were traced with."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
 
-from mp_core import ops
-from mp_core.casting import table
-from mp_core.casting.dataflow import Dataflow, dtype_of
-from mp_core.casting.table import Kind
-from mp_core.policy import Policy
+from mp_core.casting import exemptions, remarks, table
+from mp_core.casting.table import dtype_of, shape_of, size_of
+from mp_core.ops.products import dot_general
+from mp_core.policy import Fp8Refused, Policy
 
-_HALF_ALGORITHMS = (lax.DotAlgorithmPreset.F16_F16_F32, lax.DotAlgorithmPreset.BF16_BF16_F32)
+F32 = np.dtype(np.float32)
+_BROADCASTING = table.names("broadcast_in_dim tile add sub mul div max min")
 
 
 def actual_dtype(value: Any) -> Any:
@@ -28,7 +32,7 @@ def convert(value: Any, dtype: Any) -> Any:
 
 
 def restore(values: Sequence[Any], atoms: Sequence[Any]) -> list[Any]:
-    """`values`, in the dtypes that `atoms` were traced with."""
+    """Converts `values` to the dtypes that `atoms` were traced with."""
     return [convert(value, dtype_of(atom)) for value, atom in zip(values, atoms, strict=True)]
 
 
@@ -37,101 +41,113 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
-def run_as_traced(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    return bind(eqn, restore(operands, eqn.invars))
+def run_as_traced(eqn: JaxprEqn, operands: Sequence[Any], default_precision: str | None) -> list[Any]:
+    return bind(
+        eqn, restore(operands, eqn.invars), **exemptions.with_default_precision(eqn, default_precision)
+    )
 
 
 def run_our_op(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
-    """Our ops take half-precision operands as they come, but a residual's dtype is also that of the sum."""
-    names = getattr(eqn.params["op"], "operands", ())
-    operands = list(operands)
-    if "residual" in names:
-        position = names.index("residual")
-        operands[position] = convert(operands[position], dtype_of(eqn.invars[position]))
-    return bind(eqn, operands)
+    """Runs one of mp_core's ops, which read their first operand in the dtype in which it is stored."""
+    return bind(eqn, [operands[0], *restore(operands[1:], eqn.invars[1:])])
 
 
-def run_dot(eqn: JaxprEqn, operands: Sequence[Any], policy: Policy) -> list[Any]:
-    params = eqn.params
-    # A dot algorithm spells out the dtypes that its author wants. These two are what our op does anyway.
-    precision = None if params["precision"] in _HALF_ALGORITHMS else params["precision"]
-    has_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if has_algorithm or not _all_floating(eqn) or not table.is_matrix_product(eqn):
-        return run_as_traced(eqn, operands)
-    lhs, rhs = operands
-    result = ops.dot_general(
-        lhs,
-        rhs,
-        params["dimension_numbers"],
-        precision,
-        _product_dtype(eqn, policy),
-        out_sharding=params["out_sharding"],
-        policy=policy,
-    )
-    return [result]
-
-
-def run_convolution(eqn: JaxprEqn, operands: Sequence[Any], policy: Policy) -> list[Any]:
-    if not _all_floating(eqn):
-        return run_as_traced(eqn, operands)
-    compute_dtype = np.dtype(policy.compute_dtype)
-    result_dtype = table.widest([compute_dtype, _product_dtype(eqn, policy)])
-    operands = [convert(operand, compute_dtype) for operand in operands]
-    return bind(eqn, operands, preferred_element_type=result_dtype)
-
-
-def run_allow_listed(eqn: JaxprEqn, operands: Sequence[Any], flow: Dataflow) -> list[Any]:
-    if eqn.primitive.name == "convert_element_type":
-        return _run_conversion(eqn, *operands)
-    floating = [i for i, atom in enumerate(eqn.invars) if table.is_floating(dtype_of(atom))]
-    traced = {dtype_of(eqn.invars[i]) for i in floating}
-    if len(traced) != 1 or eqn.params.get("out_dtype") is not None:
-        return run_as_traced(eqn, operands)
-
-    literals = [flow.literal(atom) for atom in eqn.invars]
-    array_dtypes = {actual_dtype(operands[i]) for i in floating if literals[i] is None}
-    values = [literals[i] for i in floating] + [eqn.params.get("fill_value")]
-    dtype = table.widest(array_dtypes | traced)
-    if len(array_dtypes) == 1 and not flow.needs_range(eqn):
-        (own,) = array_dtypes
-        if table.is_half(own) and all(value is None or table.literal_fits(value, own) for value in values):
-            dtype = own
-    operands = [convert(x, dtype) if i in floating else x for i, x in enumerate(operands)]
-    if any(literals[i] is None and _repeats(eqn, i) for i in floating):
-        # That operand's gradient is a sum, and a half-precision sum stalls. No value changes.
-        wide = table.widest({dtype, *traced})
-        (result,) = bind(eqn, [convert(x, wide) if i in floating else x for i, x in enumerate(operands)])
-        return [convert(result, dtype)]
-    return bind(eqn, operands)
-
-
-def _repeats(eqn: JaxprEqn, position: int) -> bool:
-    """Whether an element of this operand may go into many elements of a floating result."""
-    name, result = eqn.primitive.name, eqn.outvars[0]
-    if name == "gather":
-        return not eqn.params["unique_indices"]
-    broadcasts = name in ("broadcast_in_dim", "tile") or table.kind_of(eqn) in (
-        Kind.PRODUCT,
-        Kind.ELEMENTWISE,
-    )
-    if not broadcasts or not table.is_floating(dtype_of(result)):
+def sums_in_half_precision(eqn: JaxprEqn) -> bool:
+    """Whether an equation, or its transpose, adds up many values that were traced in half precision."""
+    name = eqn.primitive.name
+    if not any(table.is_half(dtype_of(var)) for var in eqn.outvars):
         return False
-    return bool(eqn.invars[position].aval.size != result.aval.size)  # type: ignore[attr-defined]
+    if name in _BROADCASTING:
+        arrays = [atom for atom in eqn.invars if not hasattr(atom, "val")]
+        return any(size_of(atom) != size_of(eqn.outvars[0]) for atom in arrays)
+    return name in table.SUMS or name == "gather"
 
 
-def _run_conversion(eqn: JaxprEqn, operand: Any) -> list[Any]:
-    # From a dtype to itself, it only changes the weak type or the sharding.
-    if dtype_of(eqn.invars[0]) == eqn.params["new_dtype"]:
-        return bind(eqn, [operand], new_dtype=actual_dtype(operand))
-    return bind(eqn, [operand])
+def run_in_f32(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    wide = [convert(x, F32) if table.is_half(actual_dtype(x)) else x for x in restore(operands, eqn.invars)]
+    if eqn.primitive.name != "scatter-add":
+        return restore(bind(eqn, wide), eqn.outvars)
+    # A scatter holds its addition as a jaxpr, which was traced for one dtype.
+    addition = jax.make_jaxpr(lax.add)(*[jax.ShapeDtypeStruct((), F32)] * 2).jaxpr
+    return restore(bind(eqn, wide, update_jaxpr=addition), eqn.outvars)
 
 
-def _all_floating(eqn: JaxprEqn) -> bool:
-    return all(table.is_floating(dtype_of(atom)) for atom in (*eqn.invars, *eqn.outvars))
+def picks_one_per_row(eqn: JaxprEqn) -> bool:
+    """Whether an equation gathers one element of each row, as a cross-entropy does with its labels."""
+    if eqn.primitive.name != "gather" or not table.is_floating(dtype_of(eqn.invars[0])):
+        return False
+    numbers, (rows, indices) = eqn.params["dimension_numbers"], eqn.invars
+    if len(numbers.start_index_map) != 1 or any(size != 1 for size in eqn.params["slice_sizes"]):
+        return False
+    if any(rows.aval.sharding.spec):  # type: ignore[attr-defined]
+        return False  # Under explicit sharding, the gather's own rule gives its derivative the right type.
+    batch_axes = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    return (
+        all(list(axes) == sorted(axes) for axes in batch_axes)
+        and size_of(indices) == math.prod(shape_of(rows)[axis] for axis in batch_axes[0])
+        and size_of(indices) * shape_of(rows)[numbers.start_index_map[0]] == size_of(rows)
+    )
 
 
-def _product_dtype(eqn: JaxprEqn, policy: Policy) -> np.dtype:
-    """The compute dtype, unless the function asked for a result wider than its operands."""
-    traced = dtype_of(eqn.outvars[0])
-    asked_for_more = all(traced.itemsize > dtype_of(atom).itemsize for atom in eqn.invars)
-    return traced if asked_for_more else np.dtype(policy.compute_dtype)
+def run_pick(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Runs such a gather, with a derivative that is a masked sum.
+
+    The gather's own transpose is a scatter, which XLA does not fuse, so it would put the whole gradient of
+    the logits in memory in f32. The transpose of a masked sum fuses with the rounding that follows it.
+    """
+    (axis,) = eqn.params["dimension_numbers"].start_index_map
+
+    def tangent_of(tangent: jax.Array, result: jax.Array, rows: jax.Array, indices: jax.Array) -> jax.Array:
+        indices = indices.reshape(*rows.shape[:axis], 1, *rows.shape[axis + 1 :])
+        indices = indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+        if eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+            indices = jnp.clip(indices, 0, rows.shape[axis] - 1)
+        positions = lax.broadcasted_iota(indices.dtype, rows.shape, axis)
+        return jnp.where(positions == indices, tangent, 0).sum(axis).reshape(result.shape)
+
+    pick = jax.custom_jvp(lambda rows, indices: bind(eqn, [rows, indices])[0])
+    pick.defjvps(tangent_of, None)
+    return [pick(*restore(operands, eqn.invars))]
+
+
+def run_product(
+    eqn: JaxprEqn, operands: Sequence[Any], policy: Policy, default_precision: str | None
+) -> jax.Array:
+    """Multiplies in the policy's compute dtype, and returns its output dtype."""
+    compute, stored = np.dtype(policy.compute_dtype), np.dtype(policy.output_dtype)
+    precision = exemptions.with_default_precision(eqn, default_precision)["precision"]
+    if table.is_half(compute) or precision in exemptions.HALF_ALGORITHMS:
+        precision = None
+    lhs, rhs, *group_sizes = operands
+    if eqn.primitive.name == "dot_general":
+        numbers, sharding = eqn.params["dimension_numbers"], eqn.params["out_sharding"]
+        return dot_general(lhs, rhs, numbers, precision, stored, out_sharding=sharding, policy=policy)
+
+    if isinstance(policy, Fp8Refused):
+        remarks.add(eqn, eqn.primitive.name, f"runs in bf16, because {policy.reason}")
+
+    def product(dtype: np.dtype, *args: Any) -> jax.Array:
+        return bind(eqn, args, precision=precision, preferred_element_type=dtype)[0]
+
+    args = convert(lhs, compute), convert(rhs, compute), *group_sizes
+    wide = table.widest([compute, stored])
+    return convert(product(compute, *args) if wide == compute else _widening(product, wide)(*args), stored)
+
+
+def _widening(product: Callable[..., jax.Array], dtype: np.dtype) -> Callable[..., jax.Array]:
+    """Makes a product with a wide result whose derivative products still run in the operands' dtype.
+
+    JAX would hand the wide cotangent to the backward products, which a convolution refuses.
+    """
+    function = jax.custom_jvp(functools.partial(product, dtype))
+
+    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+        terms = [
+            convert(product(tangent.dtype, *primals[:i], tangent, *primals[i + 1 :]), dtype)
+            for i, tangent in enumerate(tangents[:2])
+            if not isinstance(tangent, SymbolicZero)
+        ]
+        return function(*primals), functools.reduce(lax.add, terms)
+
+    function.defjvp(rule, symbolic_zeros=True)
+    return function

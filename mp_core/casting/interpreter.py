@@ -1,30 +1,27 @@
-"""Runs a jaxpr, choosing each equation's dtypes from the table."""
+"""Traces the user's code, and runs the trace with half-precision products."""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from mp_core import scope
-from mp_core.casting import control_flow, derivatives, equations, table
-from mp_core.casting.dataflow import Boundary, Dataflow, open_jaxpr
-from mp_core.casting.table import Kind
+from mp_core.casting import control_flow, derivatives, equations, exemptions, products, regions, table
+from mp_core.casting.dataflow import Dataflow
+from mp_core.casting.patterns import search
+from mp_core.casting.regions import Step
 from mp_core.policy import Policy
-from mp_kernels.dispatch import Request
-from mp_kernels.primitive import is_op
-
-# The named scope around all that an autocast emits. It survives jit, grad and checkpoint, so an outer
-# autocast can tell which equations are settled.
-SETTLED = "mp_autocast"
+from mp_kernels.runtime.dispatch import Request
+from mp_kernels.runtime.primitive import is_op
 
 _NESTED_RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "jit": control_flow.run_jit,
     "closed_call": control_flow.run_call,
-    "remat2": control_flow.run_call,
+    "remat2": control_flow.run_checkpoint,
     "scan": control_flow.run_scan,
     "while": control_flow.run_while,
     "cond": control_flow.run_cond,
@@ -32,69 +29,97 @@ _NESTED_RULES: dict[str, Callable[..., Sequence[Any]]] = {
     "custom_jvp_call": derivatives.run_custom_jvp,
     "custom_vjp_call": derivatives.run_custom_vjp,
 }
+# The others get their traced dtypes, because their transposes may add up an operand's cotangents.
+_TAKE_STORED_OPERANDS = table.names("jit closed_call remat2 scan")
 
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter:
-    """Holds the scopes of the call, since derivative rules are traced after those have closed."""
+    """The settings of one call. They are kept here because derivative rules are traced after it returns."""
 
     policy: Policy
-    request: Request
+    request: Request  # the backend of the enclosing `use_backend`
+    precision: str | None  # the enclosing `jax.default_matmul_precision`
+    fuse: bool  # whether to replace norms and attention with our ops
+    recompute: bool = True  # False where the user's code has chosen what the backward pass keeps
+    in_scan: bool = False
 
     def trace(self, fn: Callable[..., Any], *args: Any) -> Any:
-        """The user's code as a closed jaxpr. Our own ops in it take our policy."""
-        with self._scopes():
+        """Returns the user's code as a closed jaxpr. Our own ops in it take our policy."""
+        with self._scopes(), jax.default_matmul_precision(None):
             return jax.make_jaxpr(fn)(*args)
 
-    def run(self, closed: Any, boundary: Boundary, args: Sequence[Any]) -> list[Any]:
-        jaxpr = open_jaxpr(closed)
-        flow = Dataflow(jaxpr, boundary)
-        values = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
-        values.update(zip(jaxpr.invars, args, strict=True))
+    def run(self, flow: Dataflow, args: Sequence[Any]) -> list[Any]:
+        """Runs `flow.body`. Arguments and results may be stored in other dtypes than the traced ones."""
+        jaxpr = flow.jaxpr
+        by_equation = {eqn: self._step(eqn, flow) for eqn in jaxpr.eqns}
+        if self.fuse and (matches := search.find(flow)):
+            for match in matches:
+                last, outputs = match.results[0].eqn, [result.atom for result in match.results]
+                by_equation[last] = Step(match.inputs, outputs, match.run, last, True, casts=match.casts)
+                for result in match.results[1:]:
+                    del by_equation[result.eqn]
+            by_equation = regions.without_dead_steps(by_equation, jaxpr.outvars)
+        steps = products.with_scales_and_casts(by_equation, flow, self.precision)
+        if self.recompute:
+            # A scan's forward and backward loops are separate, so XLA cannot merge their computations.
+            steps = regions.group(steps, jaxpr.outvars, prevent_cse=not self.in_scan)
+        inputs = dict(zip(jaxpr.constvars, flow.consts, strict=True))
+        inputs.update(zip(jaxpr.invars, args, strict=True))
+        with self._scopes(), jax.named_scope(exemptions.SCOPE):
+            return regions.evaluate(steps, inputs, jaxpr.outvars)
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
+    def without_recomputation(self) -> "Interpreter":
+        return dataclasses.replace(self, recompute=False)
 
-        with self._scopes(), jax.named_scope(SETTLED):
-            for eqn, finished in zip(jaxpr.eqns, _last_reads(jaxpr), strict=True):
-                names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-                source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
-                with source, eqn.ctx.manager:
-                    results = self._run_equation(eqn, [read(atom) for atom in eqn.invars], flow)
-                values.update(zip(eqn.outvars, results, strict=True))
-                # Outside jit these are real arrays, and a model's worth of them would not fit.
-                for var in finished:
-                    del values[var]
-        return [read(atom) for atom in jaxpr.outvars]
+    def inside_custom_derivative(self) -> "Interpreter":
+        return dataclasses.replace(self, recompute=False, fuse=False)
 
-    def _run_equation(self, eqn: JaxprEqn, operands: list[Any], flow: Dataflow) -> Sequence[Any]:
-        if SETTLED in str(eqn.source_info.name_stack):
-            return equations.run_as_traced(eqn, operands)
-        if is_op(eqn):
-            return equations.run_our_op(eqn, operands)
-        kind = table.kind_of(eqn)
-        if kind is Kind.DOT:
-            return equations.run_dot(eqn, operands, self.policy)
-        if kind is Kind.CONVOLUTION:
-            return equations.run_convolution(eqn, operands, self.policy)
-        if kind is Kind.NESTED:
-            return _NESTED_RULES[eqn.primitive.name](self, eqn, operands, flow.boundary(eqn))
-        if kind in table.ALLOW_LIST:
-            return equations.run_allow_listed(eqn, operands, flow)
-        return equations.run_as_traced(eqn, operands)
+    def _step(self, eqn: JaxprEqn, flow: Dataflow) -> Step:
+        if eqn in flow.products:
+            return products.product_step(eqn, flow.products[eqn], self.precision)
+        name, recomputed = eqn.primitive.name, _is_recomputed(eqn, flow)
+        run: Callable[[list[Any]], Sequence[Any]]
+        if eqn in flow.nested:
+            inner = self.without_recomputation() if recomputed else self
+            run = functools.partial(_NESTED_RULES[name], inner, eqn, flow.nested[eqn])
+            takes_stored = name in _TAKE_STORED_OPERANDS and not recomputed
+        elif takes_stored := name in table.MOVEMENT or name == "convert_element_type":
+            run = functools.partial(equations.bind, eqn)
+        elif takes_stored := is_op(eqn):
+            run = functools.partial(equations.run_our_op, eqn)
+        elif equations.picks_one_per_row(eqn):
+            run = functools.partial(equations.run_pick, eqn)
+        elif equations.sums_in_half_precision(eqn):
+            run = functools.partial(equations.run_in_f32, eqn)
+        else:
+            run = functools.partial(equations.run_as_traced, eqn, default_precision=self.precision)
+        return Step(eqn.invars, eqn.outvars, run, eqn, takes_stored, recomputed, _is_linear(eqn, flow))
 
     @contextlib.contextmanager
     def _scopes(self) -> Iterator[None]:
-        backend = scope.use_backend(self.request.backend, interpret=self.request.interpret)
+        backend = scope.use_backend(self.request.backend, interpret=self.request.interpret)  # type: ignore[arg-type]
         with scope.use_policy(self.policy), backend:
             yield
 
 
-def _last_reads(jaxpr: Any) -> list[set[Any]]:
-    """For each equation, the variables that nothing reads after it."""
-    needed = {atom for atom in jaxpr.outvars if not isinstance(atom, Literal)}
-    last_reads = []
-    for eqn in reversed(jaxpr.eqns):
-        last_reads.append({atom for atom in eqn.invars if not isinstance(atom, Literal)} - needed)
-        needed |= last_reads[-1]
-    return last_reads[::-1]
+def _is_recomputed(eqn: JaxprEqn, flow: Dataflow) -> bool:
+    name = eqn.primitive.name
+    if eqn.effects or exemptions.is_from_inner_autocast(eqn):
+        return False
+    if name in ("jit", "closed_call", "custom_jvp_call") and eqn in flow.nested:
+        (inner,) = flow.nested[eqn]
+        return all(_is_recomputed(each, inner) for each in inner.jaxpr.eqns)
+    return name in table.RECOMPUTED
+
+
+def _is_linear(eqn: JaxprEqn, flow: Dataflow) -> bool:
+    name = eqn.primitive.name
+    if name == "jit" and eqn in flow.nested:
+        (inner,) = flow.nested[eqn]
+        return all(_is_linear(each, inner) for each in inner.jaxpr.eqns)
+    if name in ("mul", "div"):
+        return any(flow.facts(atom).constant is not None for atom in eqn.invars[name == "div" :])
+    if equations.picks_one_per_row(eqn):
+        return False  # Its derivative uses a mask of the operand's size.
+    return name in table.LINEAR or not any(table.is_floating(table.dtype_of(var)) for var in eqn.outvars)

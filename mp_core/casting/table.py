@@ -1,66 +1,76 @@
-"""Which primitives autocast runs in half precision. docs/autocast.md prints this table.
+"""How autocast classifies primitives. docs/autocast.md prints this table.
 
-A primitive that is not in it keeps the dtypes that it was traced with.
+Only `PRODUCTS` decides where values are rounded. A primitive that is in none of these sets runs as it was
+traced and keeps its own residuals, so an omission costs memory but never accuracy.
 """
 
-import enum
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal, Var
 
 
-class Kind(enum.Enum):
-    DOT = "dot"  # compute-dtype operands, through mp.dot_general
-    CONVOLUTION = "convolution"  # compute-dtype operands
-    # The next five are the allow-list: half precision if all their arrays are, and their literals fit.
-    PRODUCT = "product"  # unless it is a square, divides by an array, or feeds a sum or a pole
-    SQUASH = "squash"  # unless it feeds a pole
-    ELEMENTWISE = "elementwise"
-    VIEW = "view"  # every element is one of its only operand's, so a literal stays a literal
-    MOVEMENT = "movement"
-    NESTED = "nested"  # autocast reaches inside
+def names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
-_NAMES = {
-    Kind.DOT: "dot_general",
-    Kind.CONVOLUTION: "conv_general_dilated",
-    Kind.PRODUCT: "mul div",
-    Kind.SQUASH: "tanh logistic",
-    Kind.ELEMENTWISE: "add add_any sub neg abs sign max min clamp select_n eq ne lt le gt ge",
-    Kind.VIEW: (
-        "broadcast_in_dim reshape squeeze transpose tile copy stop_gradient name convert_element_type "
-        "sharding_constraint reshard pvary"
-    ),
-    Kind.MOVEMENT: (
-        "slice dynamic_slice dynamic_update_slice gather scatter concatenate stack split unstack pad rev "
-        "reduce_window_max reduce_window_min device_put all_gather all_to_all ppermute"
-    ),
-    Kind.NESTED: "jit closed_call scan while cond remat2 shard_map custom_jvp_call custom_vjp_call",
-}
-OP_TABLE: dict[str, Kind] = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-ALLOW_LIST = frozenset({Kind.PRODUCT, Kind.SQUASH, Kind.ELEMENTWISE, Kind.VIEW, Kind.MOVEMENT})
+PRODUCTS = names("dot_general ragged_dot_general conv_general_dilated")
+SUMS = names("reduce_sum cumsum reduce_window_sum scatter-add psum psum_invariant reduce_scatter")
+CALLS = names("jit closed_call remat2 shard_map custom_jvp_call custom_vjp_call")
+NESTED = CALLS | names("scan while cond")
 
-SUMS = frozenset({"reduce_sum", "cumsum", "reduce_window_sum", "scatter-add", "psum", "psum_invariant"})
-# Like a division, these turn an operand that was rounded onto 0 or 1 into an infinity.
-POLES = frozenset({"log", "log1p", "log2", "rsqrt", "atanh", "erf_inv"})
+# These rearrange one array, so they can take a product's result in the dtype in which it is stored.
+COLLECTIVE_MOVEMENT = names("all_gather all_to_all ppermute device_put")
+MOVEMENT = COLLECTIVE_MOVEMENT | names(
+    "reshape squeeze transpose slice split unstack rev copy stop_gradient name sharding_constraint reshard"
+)
+# These also only copy elements, but they may join several arrays or repeat an element.
+COPIES = MOVEMENT | names(
+    "convert_element_type broadcast_in_dim tile pvary gather dynamic_slice dynamic_update_slice concatenate "
+    "stack pad"
+)
+# Every element of the result is an element of the only operand, so a constant stays a constant.
+VIEWS = names(
+    "broadcast_in_dim reshape squeeze transpose tile copy stop_gradient name convert_element_type "
+    "sharding_constraint reshard pvary"
+)
 
-# A literal this far inside the normal range leaves room for the arithmetic that it takes part in. In f16 that
-# is about 1e-3 to 4e3: attention's 1/8 follows its operand, an epsilon of 1e-5 or a mask of -1e4 does not.
-LITERAL_MARGIN = 16.0
+REDUCTIONS = names("reduce_sum reduce_max reduce_min reduce_and reduce_or argmax argmin")
+# The derivatives of these need no saved floating-point values.
+LINEAR = (COPIES - COLLECTIVE_MOVEMENT) | names(
+    "add add_any sub neg iota reduce_sum reduce_window_sum cumsum"
+)
+# These are cheap enough to run again in the backward pass.
+RECOMPUTED = (
+    LINEAR
+    | REDUCTIONS
+    | names(
+        "mul div rem abs sign max min clamp select_n eq ne lt le gt ge and or xor not is_finite floor ceil "
+        "round square integer_pow pow sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic tanh erf erfc "
+        "erf_inv sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh lgamma digamma "
+        "reduce_precision reduce_window_max reduce_window_min"
+    )
+)
 
 
-def kind_of(eqn: JaxprEqn) -> Kind | None:
-    # `x.at[i].apply(f)` is a scatter too, with arithmetic inside that was traced for one dtype.
-    if eqn.params.get("update_jaxpr") is not None:
-        return None
-    return OP_TABLE.get(eqn.primitive.name)
+def dtype_of(atom: Var | Literal) -> Any:
+    """Returns the dtype that a variable was traced with, or None for a token."""
+    return getattr(atom.aval, "dtype", None)
+
+
+def shape_of(atom: Var | Literal) -> tuple[Any, ...]:
+    return getattr(atom.aval, "shape", ())
+
+
+def size_of(atom: Var | Literal) -> Any:
+    return math.prod(shape_of(atom))
 
 
 def is_floating(dtype: np.dtype | None) -> bool:
-    """Whether autocast may change this dtype. Eight-bit floats are somebody's deliberate choice."""
+    """Whether autocast may change this dtype. It leaves 8-bit floats alone, since they need scaling."""
     return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize >= 2
 
 
@@ -69,27 +79,27 @@ def is_half(dtype: np.dtype | None) -> bool:
 
 
 def widest(dtypes: Iterable[np.dtype]) -> np.dtype:
-    """The narrowest dtype that holds them all. Unlike `jnp.result_type`, it works under strict promotion."""
+    """Returns the narrowest dtype that holds them all. It works under strict dtype promotion too."""
     distinct = set(dtypes)
     if len(distinct) > 1:
         distinct.add(np.dtype(np.float32))
     return max(distinct, key=lambda dtype: dtype.itemsize)
 
 
-def literal_fits(value: float, dtype: np.dtype) -> bool:
-    if value == 0 or not math.isfinite(value):
-        return True
-    info = jnp.finfo(dtype)
-    return float(info.tiny) * LITERAL_MARGIN <= abs(value) <= float(info.max) / LITERAL_MARGIN
+def is_product(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a floating-point matrix product or convolution.
 
-
-def is_matrix_product(eqn: JaxprEqn) -> bool:
-    """False for the dots that are really an outer product (rotary angles) or a sum (of squares).
-
-    A matrix unit does nothing for those, and half precision ruins them.
+    A dot that contracts one element (rotary angles) or has no free axis (a sum of squares) is not: a matrix
+    unit does not speed those up, and half precision ruins them.
     """
+    if eqn.primitive.name not in PRODUCTS:
+        return False
+    if not all(is_floating(dtype_of(atom)) for atom in (*eqn.invars[:2], *eqn.outvars)):
+        return False
+    if eqn.primitive.name != "dot_general":
+        return True
     contracting, batch = eqn.params["dimension_numbers"]
-    shapes = [var.aval.shape for var in eqn.invars]  # type: ignore[attr-defined]
+    shapes = [shape_of(atom) for atom in eqn.invars]
     contracted = [shapes[0][axis] for axis in contracting[0]]
     free = [
         size

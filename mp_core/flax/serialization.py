@@ -1,6 +1,6 @@
-"""Teaches `flax.serialization` the loss scales. Importing this module registers them.
+"""Importing this module registers the loss scales with `flax.serialization`.
 
-As with `flax.struct`, a state dict holds the pytree's leaves, and the settings come from the target.
+As with `flax.struct`, a state dict holds the pytree's leaves, and static fields come from the target.
 """
 
 from typing import Any

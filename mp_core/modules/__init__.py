@@ -1,1 +1,1 @@
-"""What `with_policy` does alike in every framework."""
+"""The parts of `with_policy` that the Flax, Haiku and Equinox adapters share."""

@@ -1,18 +1,19 @@
-"""The error for a framework that isn't installed."""
+"""Reports a missing optional dependency together with the command that installs it."""
 
 import contextlib
 from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Goes around the import of the framework whose package and extra are both called `extra`."""
+def needs_extra(extra: str, feature: str = "") -> Iterator[None]:
+    """Wraps the import of an optional package. `extra` is the name of both the package and its pip extra."""
     try:
         yield
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != extra:
             raise
         raise ModuleNotFoundError(
-            f"mp_core.{extra} needs {extra}, which is not installed. Run: pip install 'mp-kernels[{extra}]'",
+            f"{feature or f'mp_core.{extra}'} needs {extra}, which is not installed. "
+            f"Run: pip install 'mp-kernels[{extra}]'",
             name=extra,
         ) from error

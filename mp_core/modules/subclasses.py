@@ -1,8 +1,8 @@
-"""A policy as a subclass, for the frameworks whose modules are plain objects: NNX and Equinox.
+"""Attaches a policy to an NNX or Equinox module by replacing its class with a generated subclass.
 
-The subclass adds no attribute, so checkpoint keys stay the same. Its methods run the original ones on a
-view of the module: an instance of the original class with cast parameters. Calls that a module makes to
-itself are therefore not cast a second time.
+The subclass adds no instance attribute, so checkpoint keys stay the same. Its methods call the original ones
+on a temporary instance of the original class that holds cast parameters. A module's calls to its own methods
+are therefore not cast a second time.
 """
 
 import functools
@@ -26,12 +26,12 @@ def original_class(module: Any) -> Any:
 
 
 def setting_of(module: Any) -> Any:
-    """The Setting that `with_policy` gave this module, or None."""
+    """Returns the `Setting` that `with_policy` gave this module, or None."""
     return vars(type(module)).get("_mp_setting")
 
 
 def public_methods(cls: type, base: type) -> Iterator[str]:
-    """`__call__` and the public methods of `cls` that the framework's `base` class doesn't have."""
+    """Yields `__call__` and the public methods of `cls` that the framework's `base` class doesn't have."""
     for name in dir(cls):
         if name == "__call__" or not (name.startswith("_") or hasattr(base, name)):
             member = inspect.getattr_static(cls, name)
@@ -41,7 +41,7 @@ def public_methods(cls: type, base: type) -> Iterator[str]:
 
 
 def derive(cls: type, members: Mapping[str, Any], **options: Any) -> type:
-    """A subclass that goes by the name of `cls`, which linen's automatic names and every repr depend on."""
+    """Creates a subclass with the same name as `cls`, so reprs and linen's automatic names don't change."""
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     return type(cls)(cls.__name__, (cls,), {**namespace, "_mp_original": cls, **members}, **options)  # type: ignore[misc]
 
@@ -54,7 +54,10 @@ def derive_with_setting(
     blank: Callable[[type, Setting], Any],
     **options: Any,
 ) -> type:
-    """A subclass whose `methods` go through `caller`. `blank(cls, setting)` makes an empty instance of it."""
+    """Creates a subclass whose `methods` are routed through `caller`.
+
+    `blank(cls, setting)` must return an empty instance of that subclass. Pickle uses it to restore a module.
+    """
 
     def forwarding(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(cls, name), updated=())
@@ -72,6 +75,7 @@ def derive_with_setting(
 
 
 def instance(cls: type, attributes: Mapping[str, Any]) -> Any:
+    """Creates an instance of `cls` with these attributes, without running `__init__`."""
     module: Any = object.__new__(cls)
     vars(module).update(attributes)
     return module
@@ -81,10 +85,14 @@ def path_of(keys: Any) -> Path:
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
-def settle(
+def child_setting(
     matcher: Matcher, path: Path, module: Any, parent_path: Path, parent: Setting, keep_earlier: bool
 ) -> Setting:
-    """The setting of a module below the root. The containers between it and its parent may have rules too."""
+    """Returns the setting of a module other than the root.
+
+    A rule for the module itself comes first. Next, if `keep_earlier` is true, comes a policy that an earlier
+    `with_policy` call gave it. Otherwise it inherits from the nearest container with a rule, or `parent`.
+    """
     setting = parent
     for length in range(len(parent_path) + 1, len(path)):
         setting = matcher.match([path[:length]]) or setting
@@ -93,13 +101,13 @@ def settle(
 
 
 def storage_dtype(setting: Setting) -> Any:
-    """None if the policy is to be the ambient one and there is none yet."""
+    """Returns the parameter dtype, or None if the module uses the ambient policy and none is set yet."""
     policy = setting.policy or current_policy()
     return None if policy is None else policy.param_dtype
 
 
 def stored(tree: Any, dtype: Any) -> Any:
-    """Converts shapes as well as arrays: a model from `eval_shape` is what a checkpoint is restored into."""
+    """Casts arrays and also `ShapeDtypeStruct`s, since checkpoints are restored into `eval_shape` models."""
 
     def convert(leaf: Any) -> Any:
         is_shape = isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.floating)

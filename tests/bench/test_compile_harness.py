@@ -1,4 +1,4 @@
-"""The harness counts right on programs whose traffic is known, and survives a crash."""
+"""The harness counts correctly for programs whose traffic is known, and survives a crash."""
 
 import os
 
@@ -71,12 +71,12 @@ def test_a_slice_reads_only_its_part(target):
 
 @on_both
 @pytest.mark.parametrize("build", [transposed, padded])
-def test_strays_are_found(target, build):
+def test_launches_that_only_rearrange_data_are_found(target, build):
     assert len(compiled(target, build).strays()) == 1
 
 
 @on_both
-def test_a_loop_counts_once_a_trip_and_updates_in_place(target):
+def test_a_loop_counts_once_per_iteration_and_updates_in_place(target):
     (body,) = [step for step in compiled(target, scanned).steps if step.times == 8 and step.read > MIB]
     assert body.exact and body.bytes // MIB == 8
 

@@ -1,4 +1,4 @@
-"""What whole programs must stay within, compiled for each chip."""
+"""Limits on the bytes, launches and memory of whole programs, compiled for each chip."""
 
 import jax
 import jax.numpy as jnp
@@ -6,14 +6,19 @@ import pytest
 
 import mp_core as mp
 from bench import model
-from bench.compile.programs import BASELINE, POLICY, build
+from bench.compile.programs import BASELINE, build
 from bench.compile.targets import target_mesh
+from bench.families.transformer import POLICY
+from bench.workload import size_in_bytes
 from tests.support.backends import kernels_in
 from tests.support.toolchain import GPUS, TPUS, Case, compiled, on, shaped
 
 
 def beside_its_baseline(target, program):
-    return compiled(target, build, program, "auto"), compiled(target, build, program, BASELINE)
+    reports = [compiled(target, build, program, variant) for variant in ("auto", BASELINE)]
+    # An empty report would meet every limit. These programs read all their arguments.
+    assert all(report.bytes_moved >= size_in_bytes(build(program, "auto").args) for report in reports)
+    return reports
 
 
 @pytest.mark.slow
@@ -41,7 +46,7 @@ def test_an_adamw_step_moves_no_more_bytes_than_jmp_in_fewer_launches(target):
 @on("h100")
 def test_a_gradient_under_autocast_needs_at_most_seven_tenths_of_the_memory(target):
     ours, full = beside_its_baseline(target, "autocast")
-    assert ours.temporary_bytes <= 0.7 * full.temporary_bytes
+    assert 0 < ours.temporary_bytes <= 0.7 * full.temporary_bytes
 
 
 def sharded_step(explicit):

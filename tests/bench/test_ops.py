@@ -1,5 +1,6 @@
 """`python -m bench ops`. Nothing here depends on how long anything takes."""
 
+import dataclasses
 import importlib.util
 import json
 import types
@@ -11,6 +12,7 @@ import pytest
 import mp_core as mp
 from bench.ops import catalogue, cli, data, report, timing, worker
 from bench.ops.records import Journal, Options, Result
+from mp_kernels.compat import HAS_PALLAS_TRITON
 
 PLANTED = "tests.support.planted_cases"
 
@@ -29,7 +31,7 @@ def journal_in(folder, **options):
 
 @pytest.fixture
 def bare_machine(monkeypatch):
-    """One that has JAX, and none of what the benchmark can do without."""
+    """A machine that has JAX and none of the optional packages."""
     find_spec = importlib.util.find_spec
     absent = ("pytest_benchmark", "matplotlib", "jmp", "tokamax", "torch")
     monkeypatch.setattr(
@@ -37,6 +39,7 @@ def bare_machine(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_a_wrong_result_or_a_crash_fails_that_measurement_alone(tmp_path, capsys):
     assert cli.main(["--catalogue", PLANTED, "--rounds", "3", "--output", str(tmp_path)]) == 1
     assert statuses(tmp_path) == {
@@ -64,16 +67,26 @@ def test_missing_libraries_cost_a_note_and_not_the_run(tmp_path, bare_machine):
     worker.main(options)
     text = report.write(journal, options)
     assert statuses(tmp_path) == dict.fromkeys(["ceiling-copy XLA", "first plain jnp", "first auto"], "ok")
-    for note in ("pytest-benchmark is not installed", "matplotlib is not installed", "not timed: jmp"):
+    for note in ("pytest-benchmark is not installed", "matplotlib is not installed"):
         assert note in text
+    assert list(catalogue.notes("cpu", True)) == ["Not installed, so not timed: jmp, tokamax, torch."]
 
 
-def test_nothing_begins_after_the_time_limit(tmp_path, bare_machine):
-    journal, options = journal_in(tmp_path, time_limit=1, started=0.0)
-    worker.main(options)
-    assert {(result.status, result.note) for result in journal.results()} == {
-        ("skipped", "not begun within the time limit of 1 s")
-    }
+@pytest.mark.parametrize(
+    ("arguments", "status", "note"),
+    [
+        (["-k", "first auto", "--quick", "--time-limit=1"], 1, "not begun within the time limit of 1 s"),
+        (["-k", "first refused", "--quick"], 1, "backend"),
+        (["-k", "first refused"], 0, "backend"),
+    ],
+)
+def test_a_quick_run_that_skips_anything_fails(tmp_path, monkeypatch, bare_machine, arguments, status, note):
+    monkeypatch.setattr(
+        cli, "_measure_all", lambda options, _: worker.main(dataclasses.replace(options, started=0.0))
+    )
+    assert cli.main(["--catalogue", PLANTED, "--output", str(tmp_path), *arguments]) == status
+    last = Journal(tmp_path / "ops-journal.jsonl").results()[-1]
+    assert (last.case, last.status) == ("first", "skipped") and note in last.note
 
 
 def test_keywords_that_select_nothing_list_the_cases(tmp_path):
@@ -117,19 +130,47 @@ def test_growth_of_compile_times_is_reported(tmp_path, bare_machine):
     assert "model with auto: 4× the layers take 4.5× the time" in report.write(journal, options)
 
 
-@pytest.mark.parametrize(("needed", "hidden"), [(200, True), (10**6, False)])
-def test_busy_work_grows_until_the_host_is_ahead_or_says_that_it_never_was(needed, hidden):
-    timer = timing.QueuedTimer(
-        lambda calls, repeats: (6.0 if repeats >= needed else 60.0, repeats >= needed), [id] * 3
-    )
-    assert timer() == (2 if hidden else 20)
-    assert timer.hid_dispatch == hidden
+@pytest.mark.parametrize(
+    ("busy_needed", "host_keeps_up", "seconds", "hidden", "least_calls"),
+    [(200, True, 1e-4, True, 50), (16, False, 1e-4, True, 24), (10**6, True, 1e-3, False, 5)],
+)
+def test_the_timer_hides_dispatch_in_a_long_window_or_says_that_it_could_not(
+    busy_needed, host_keeps_up, seconds, hidden, least_calls
+):
+    counts = []
+
+    def attempt(calls, repeats):
+        """A kernel of 100 µs, which takes 1 ms whenever the device has to wait for the host."""
+        counts.append(len(calls))
+        ahead = repeats >= busy_needed and (host_keeps_up or len(calls) <= 24)
+        return len(calls) * (1e-4 if ahead else 1e-3), ahead
+
+    timer = timing.QueuedTimer(attempt, [id] * 3)
+    assert timer() == pytest.approx(seconds)
+    assert timer.hid_dispatch == hidden and counts[-1] >= least_calls
 
 
-def test_queued_timing_runs_every_call():
-    results = []
-    seconds, _ = timing.queued_in_jax([lambda: results.append(jnp.ones(3)) or results[-1]] * 4, 2, elements=8)
-    assert len(results) == 4 and seconds > 0
+@pytest.mark.parametrize("busy_for", [0, 1000])
+@pytest.mark.parametrize("count", [4, 60])
+def test_queued_timing_counts_every_call_once(monkeypatch, busy_for, count):
+    """On a simulated device that takes a second for each call, whether or not the host gets ahead of it."""
+    clock = types.SimpleNamespace(host=0.0, device=0.0)
+
+    class Pending:
+        def __init__(self, seconds):
+            clock.host += 0.5
+            self.end = clock.device = max(clock.device, clock.host) + seconds
+
+        def is_ready(self):
+            return clock.host >= self.end
+
+        def block_until_ready(self):
+            clock.host = max(clock.host, self.end)
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock.host))
+    monkeypatch.setattr(timing, "_busy_work", lambda _, repeats: Pending(repeats))
+    seconds, ahead = timing.queued_in_jax([lambda: Pending(1)] * count, busy_for, elements=8)
+    assert (seconds, ahead) == ((count, True) if busy_for else (count + 0.5, False))
 
 
 def test_argument_sets_differ_and_outgrow_the_cache(monkeypatch):
@@ -142,7 +183,8 @@ def test_argument_sets_differ_and_outgrow_the_cache(monkeypatch):
 def test_cpu_times_no_kernel_backend_and_an_h100_times_its_own():
     with jax.default_device(jax.devices("cpu")[0]):
         assert catalogue.native_backends() == []
-    assert "triton" in catalogue.native_backends("h100")
+    present = {"triton": HAS_PALLAS_TRITON, "mosaic_gpu": jax.__version_info__ >= (0, 11, 2)}
+    assert catalogue.native_backends("h100") == [name for name in present if present[name]]
     assert catalogue.native_backends("v5e") == ["mosaic_tpu"]
 
 
@@ -152,12 +194,15 @@ def test_accelerator_cases_trace_with_the_baselines_shapes(target, monkeypatch, 
     """Without a chip, this is as far as those cases can be run."""
     backends = catalogue.native_backends(target)
     monkeypatch.setattr(catalogue, "native_backends", lambda: backends)
-    for case in catalogue.cases("gpu", quick=True):
-        if case.kind == "op":
-            expected = jax.tree.leaves(jax.eval_shape(case.baseline, *case.args))
-            for function in case.implementations.values():
-                assert jax.tree.leaves(jax.eval_shape(function, *case.args)) == expected, case.name
-                assert not any(
-                    "interpreted" in row.reason
-                    for row in mp.explain(function, *case.args, target=target).rows
-                )
+    cases = [case for case in catalogue.cases("gpu", quick=True) if case.kind == "op"]
+    with_kernels = ("rms_norm", "add_rms_norm", "layer_norm", "linear", "unscale", "grad_stats", "train_step")
+    with_kernels += tuple(f"matmul-{direction}-bf16" for direction in ("forward", "backward"))
+    assert backends and cases
+    for case in cases:
+        expected = jax.tree.leaves(jax.eval_shape(case.baseline, *case.args))
+        # Whole models, and ops without kernels of their own, run under `auto` only.
+        for name in ("auto", *(backends if case.name.startswith(with_kernels) else ())):
+            function = case.implementations[name]
+            assert jax.tree.leaves(jax.eval_shape(function, *case.args)) == expected, case.name
+            rows = mp.explain(function, *case.args, target=target).rows
+            assert rows and not any("interpreted" in row.reason for row in rows)

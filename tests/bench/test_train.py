@@ -16,9 +16,13 @@ import mp_core as mp
 import mp_core.optax as mpo
 from bench import model
 from bench.train import checkpoint, cli, data, devices, job, options, plot
+from bench.workload import size_in_bytes
+from mp_kernels.compat import HAS_PALLAS_TRITON
 from tests.support.training import TINY_JOB, assert_trees_close, bits
 
 TEXT = data.load_text(None, 1)
+INTERPRETED = "triton" if HAS_PALLAS_TRITON else "mosaic_tpu"
+needs_triton = pytest.mark.skipif(not HAS_PALLAS_TRITON, reason="this JAX has no Pallas Triton")
 
 
 @pytest.fixture
@@ -37,8 +41,9 @@ def train(capsys, *arguments):
 
 def assert_ran_on(backend, output):
     explained = dict(re.findall(r"\d+ x (\w+) +(\w+)", output))
-    for op in ("matmul", "linear", "rms_norm", "add_rms_norm"):
+    for op in ("matmul", "gated_mlp", "linear_cross_entropy", "rms_norm", "add_rms_norm"):
         assert explained[op] == explained[f"{op}_bwd"] == explained["grad_stats"] == backend
+    assert f" on {backend}\n" in output and "fell back" not in output
 
 
 def final_losses(output):
@@ -50,6 +55,7 @@ def tiny_trainer(*arguments):
     return job.build_trainer(options.parser().parse_args([*TINY_JOB, *arguments]), None)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compiles")
 def test_a_tiny_run_through_the_kernels_learns_and_reports(capsys, tmp_path):
     picture = tmp_path / "new" / "loss.png"
@@ -63,7 +69,80 @@ def test_a_tiny_run_through_the_kernels_learns_and_reports(capsys, tmp_path):
     assert ("kernels are interpreted here" in output) == (jax.default_backend() == "cpu")
     assert re.search(r"60/60 .*loss \d.*scale \d.*skipped \d", progress)
     assert picture.read_bytes().startswith(b"\x89PNG")
-    assert_ran_on(job.choose_backend(None, jax.default_backend())[0], output)
+    assert_ran_on(job.choose_backend(None)[0], output)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
+def test_ops_that_fall_back_are_named_and_a_loss_of_nan_fails_the_run(capsys):
+    # No matmul kernel takes f32 operands.
+    status, output, errors = train(
+        capsys, *TINY_JOB, "--policy=f32", "--learning-rate=1e30", "--steps=3", "--no-reference"
+    )
+    assert re.search(r"\d+ of \d+ ops fell back to jnp", output)
+    assert re.search(r"nan  \S+ on jnp \(\d+ of \d+ ops\) and \w+ \(", output)
+    assert status == 1 and "final loss is not finite" in errors
+
+
+@pytest.mark.parametrize(
+    ("backend", "present", "reason"),
+    [
+        ("triton", HAS_PALLAS_TRITON, "needs Pallas Triton"),
+        ("mosaic_gpu", jax.__version_info__ >= (0, 11, 2), "needs JAX 0.11.2"),
+    ],
+)
+def test_a_backend_is_refused_only_if_this_jax_lacks_it(capsys, backend, present, reason):
+    if present:
+        assert job.choose_backend(backend)[0] == backend
+    else:
+        status, _, errors = train(capsys, f"--backend={backend}")
+        assert status == 2 and f"--backend {backend} {reason}" in errors
+
+
+def test_a_resumed_run_keeps_its_policy_when_the_default_has_changed(tmp_path):
+    checkpoint.Checkpoint(tmp_path, {"policy": str(mp.get_policy("c=f16"))}).save({}, checkpoint.History())
+    resume = ["--backend=mosaic_tpu", f"--checkpoint={tmp_path}"]
+    assert tiny_trainer(*resume).policy == mp.get_policy("c=f16")
+    assert tiny_trainer(*resume, "--policy=f32").policy == mp.get_policy("f32")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "size"),
+    [
+        ("--policy=c=bf16", 12),
+        ("--policy=c=bf16 --state-dtype=bf16", 8),
+        ("--policy=bf16", 6),
+        ("--policy=bf16 --rounding=kahan", 8),
+        ("--policy=bf16 --state-dtype=f32", 10),
+    ],
+)
+def test_bytes_per_parameter(arguments, size):
+    state = jax.eval_shape(lambda: tiny_trainer("--backend=jnp", *arguments.split()).init(0))
+    weights = sum(leaf.size for leaf in jax.tree.leaves(state["params"]))
+    assert size_in_bytes(state["params"], state["optimizer"].inner_state) // weights == size
+
+
+def test_a_resumed_run_keeps_its_rounding_and_an_older_one_rounds_to_nearest(tmp_path):
+    def resumed(**settings):
+        checkpoint.Checkpoint(tmp_path, {"policy": "bf16", **settings}).save({}, checkpoint.History())
+        trainer = tiny_trainer(f"--checkpoint={tmp_path}")
+        return {"rounding": trainer.rounding, "state_dtype": trainer.state_dtype}
+
+    assert resumed(rounding="kahan", state_dtype="f32") == {"rounding": "kahan", "state_dtype": "f32"}
+    assert resumed() == {"rounding": "nearest", "state_dtype": None}
+    checkpoint.Checkpoint(tmp_path, resumed()).restore({})
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiles")
+def test_bf16_parameters_learn_from_updates_that_rounding_to_nearest_loses(capsys):
+    def losses(*more):
+        slow_job = [*TINY_JOB, "--backend=jnp", "--policy=bf16", "--steps=400", "--learning-rate=5e-4"]
+        return final_losses(train(capsys, *slow_job, *more)[1])
+
+    stochastic, full, _ = losses()
+    assert stochastic == pytest.approx(full, abs=0.03)
+    assert losses("--rounding=nearest", "--no-reference")[0] > full + 0.1
 
 
 @functools.cache
@@ -76,7 +155,12 @@ def full_run(*arguments):
 @pytest.mark.slow
 @pytest.mark.xdist_group("full_runs")
 @pytest.mark.parametrize(
-    ("backend", "dtype"), [("jnp", "f16"), ("triton", "f16"), ("triton", "bf16"), ("mosaic_tpu", "bf16")]
+    ("backend", "dtype"),
+    [
+        ("jnp", "f16"),
+        pytest.param("triton", "f16", marks=needs_triton),
+        ("mosaic_tpu", "bf16"),
+    ],
 )
 def test_the_full_run_beats_unigrams_and_matches_f32(backend, dtype):
     # The f32 run is the same for all, so only one of them makes it.
@@ -90,7 +174,7 @@ def test_the_full_run_beats_unigrams_and_matches_f32(backend, dtype):
     assert_ran_on(backend, output)
 
 
-# Powers of two change no f32 rounding. In f16 they move the subnormals, so there the scale is held.
+# Scaling by a power of two changes no f32 rounding. In f16 it does, so there the scale is fixed.
 @pytest.mark.slow
 @pytest.mark.usefixtures("quick_compiles")
 @pytest.mark.parametrize(
@@ -107,10 +191,11 @@ def test_planted_overflows_end_on_the_parameters_of_a_run_without_those_batches(
 
     with trainer.active():
         first = trainer.init(0)
+        untrained = bits(first["params"])
         planted = run(jax.tree.map(jax.numpy.copy, first), range(1, 9))
         clean = run(first, [step for step in range(1, 9) if step not in bad_steps])
     assert (mpo.stats(planted).skipped, mpo.stats(clean).skipped) == (3, 0)
-    assert bits(planted["params"]) == bits(clean["params"])
+    assert bits(planted["params"]) == bits(clean["params"]) != untrained
 
 
 @pytest.mark.usefixtures("quick_compiles")
@@ -139,19 +224,27 @@ def test_a_block_does_not_see_the_future():
 
 
 @pytest.mark.parametrize(
-    ("platform", "named", "backend", "interpret", "policy"),
+    ("target", "named", "backend", "interpret"),
     [
-        ("cpu", None, "triton", True, "c=f16"),
-        ("gpu", None, "triton", False, "c=f16"),
-        ("tpu", None, "mosaic_tpu", False, "c=bf16"),
-        ("gpu", "mosaic_tpu", "mosaic_tpu", True, "c=bf16"),
-        ("cpu", "auto", "auto", False, "c=f16"),
+        ("h100", None, "triton" if HAS_PALLAS_TRITON else "mosaic_gpu", False),
+        ("v5e", None, "mosaic_tpu", False),
+        ("h100", "mosaic_tpu", "mosaic_tpu", True),
+        (None, None, INTERPRETED, True),
+        (None, "auto", "auto", False),
     ],
 )
-def test_the_defaults_follow_the_device(monkeypatch, platform, named, backend, interpret, policy):
+def test_the_backend_follows_the_device(target, named, backend, interpret):
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert job.choose_backend(named, target) == (backend, interpret)
+
+
+@pytest.mark.parametrize(
+    ("platform", "backend", "policy"),
+    [("gpu", "auto", "c=f16"), ("gpu", "mosaic_tpu", "c=bf16"), ("tpu", "auto", "c=bf16")],
+)
+def test_the_default_policy_is_f16_where_the_kernels_have_it(monkeypatch, platform, backend, policy):
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
-    trainer = tiny_trainer(*([f"--backend={named}"] if named else []))
-    assert job.choose_backend(named, platform) == (backend, interpret)
+    trainer = tiny_trainer(f"--backend={backend}")
     assert trainer.policy == mp.get_policy(policy)
     assert isinstance(trainer.loss_scale, mp.DynamicLossScale if policy == "c=f16" else mp.NoOpLossScale)
 
@@ -165,7 +258,7 @@ def test_only_a_loopback_coordinator_is_kept_off_the_network(host, bound):
     )
 
 
-def test_distributed_without_a_cluster_names_the_way_out(capsys):
+def test_distributed_without_a_cluster_suggests_a_coordinator(capsys):
     no_cluster = ValueError("coordinator_address should be defined.")
     with mock.patch.object(jax.distributed, "initialize", side_effect=no_cluster):
         status, _, errors = train(capsys, "--distributed")
@@ -245,6 +338,8 @@ def test_a_damaged_checkpoint_is_refused_and_kept(saved, kept):
         ("--checkpoint={folder}/short.txt", "--checkpoint: can't write in"),
         ("--processes=2", "all of --coordinator, --processes and --process-id"),
         ("--loss-scale=1e60", "--loss-scale must be between"),
+        ("--rounding=kahan", "--rounding kahan needs half-precision parameters"),
+        ("--policy=bf16 --rounding=nearest --state-dtype=f32", "--state-dtype f32 needs stochastic or kahan"),
         ("--backend=mosaic_tpu --policy=c=f16", "has no float16"),
     ],
 )

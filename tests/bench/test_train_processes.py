@@ -12,6 +12,7 @@ import time
 import numpy as np
 import pytest
 
+from mp_kernels.compat import HAS_PALLAS_TRITON
 from tests.support.processes import loopback_address
 from tests.support.training import TINY_JOB
 
@@ -113,6 +114,7 @@ def test_a_run_that_is_killed_and_resumed_ends_on_the_same_bits(tmp_path):
     np.testing.assert_equal(saved(tmp_path / "killed"), saved(tmp_path / "whole"))
 
 
+@pytest.mark.slow
 def test_two_processes_skip_the_step_that_overflows_in_one_and_stay_identical(tmp_path):
     first, second = two_jobs("--backend=jnp", "--steps=5", "--checkpoint", tmp_path)
     outputs = run_pair(first, [*second, "--overflow-at=3"])
@@ -123,10 +125,11 @@ def test_two_processes_skip_the_step_that_overflows_in_one_and_stay_identical(tm
 
 @pytest.mark.slow
 def test_the_kernels_on_a_mesh_across_processes_follow_the_run_on_one_device(tmp_path):
-    run(*JOB, "--backend=jnp", "--steps=12", "--checkpoint", tmp_path / "single")
+    backend, policy = ("triton", "--policy=c=f16") if HAS_PALLAS_TRITON else ("mosaic_tpu", "--policy=c=bf16")
+    run(*JOB, "--backend=jnp", policy, "--steps=12", "--checkpoint", tmp_path / "single")
     # The model axis spans the processes, so each holds half of the weights.
     outputs = run_pair(*two_jobs("--mesh=data=1,model=2", "--steps=8", "--checkpoint", tmp_path / "split"))
-    assert re.search(r"matmul +triton", outputs[0])
+    assert re.search(rf"matmul +{backend}", outputs[0])
     resume = [*JOB, "--mesh=data=2,model=2", "--steps=12", "--checkpoint", tmp_path / "split"]
     assert "after step 8" in run(*resume)
     split, single = (saved(tmp_path / name)[0]["losses"] for name in ("split", "single"))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import mp_core as mp
 from tests.support import oracles
 from tests.support.accuracy import BOUNDS, assert_accurate, f64, normal
-from tests.support.backends import ANY_SHAPE, BF16, F16, F32, WITH_F16, over
+from tests.support.backends import BF16, F16, F32, WITH_F16, over
 from tests.support.tracing import with_gradients
 
 sides = st.integers(1, 300)
@@ -31,15 +31,27 @@ def check_matmul(backend, a, b):
         assert_accurate(actual, wanted)
 
 
-@over(dtypes=(BF16, F16), slow=("float16",))
+@over(
+    dtypes=(BF16, F16),
+    slow=(
+        "mosaic_gpu",
+        "float16",
+    ),
+)
 @oracles.seeded(4)
 @example(m=33, k=65, n=129)
 @given(m=sides, k=sides, n=sides)
 def test_values_and_gradients(backend, dtype, m, k, n):
-    check_matmul(backend, normal(0, backend.fit(m, k), dtype), normal(1, backend.fit(k, n), dtype))
+    check_matmul(backend, normal(0, (m, k), dtype), normal(1, (k, n), dtype))
 
 
-@over(*ANY_SHAPE)
+@over(
+    slow=(
+        "triton",
+        "mosaic_tpu",
+        "mosaic_gpu",
+    )
+)
 @pytest.mark.parametrize(
     "a, b",
     [((32, 32), (32, 1)), ((2, 1, 5, 7), (3, 7, 4)), ((3, 5, 7), (3, 7, 4)), ((7,), (2, 7, 4))],
@@ -49,18 +61,21 @@ def test_thin_and_broadcast_shapes(backend, a, b):
     check_matmul(backend, normal(0, a, BF16), normal(1, b, BF16))
 
 
-@over(slow=("mosaic_gpu",))
+@over(
+    slow=(
+        "mosaic_tpu",
+        "mosaic_gpu",
+    )
+)
 @pytest.mark.parametrize("a, b", [((9,), (9,)), ((9,), (9, 4)), ((5, 9), (9,))], ids=str)
 def test_vectors(backend, a, b):
-    check_matmul(backend, normal(0, backend.fit(*a), BF16), normal(1, backend.fit(*b), BF16))
+    check_matmul(backend, normal(0, a, BF16), normal(1, b, BF16))
 
 
-@over(slow=("mosaic_gpu", "mosaic_tpu"))
+@over(slow=("triton", "mosaic_gpu", "mosaic_tpu"))
 @pytest.mark.parametrize("spec", ["km,nk->mn", "bhqd,bhkd->bhqk", "qbd,dbk->bqk", "abc,cbd->ad"])
 def test_dot_general_inside_einsum(backend, spec):
-    sizes = dict(zip("bh", (2, 3), strict=True)) | dict(
-        zip("acdkmnq", backend.fit(*range(5, 12)), strict=True)
-    )
+    sizes = dict(zip("bhacdkmnq", (2, 3, *range(5, 12)), strict=True))
     left, right, out = re.split(",|->", spec)
     a, b, g = (normal(i, [sizes[c] for c in axes], BF16) for i, axes in enumerate((left, right, out)))
     dot_general = functools.partial(mp.dot_general, **backend.options)
@@ -71,10 +86,10 @@ def test_dot_general_inside_einsum(backend, spec):
     assert_accurate(db, np.einsum(f"{out},{left}->{right}", f64(g), f64(a)))
 
 
-@over(dtypes=(BF16, F16), slow=("float16", "mosaic_gpu"))
+@over(dtypes=(BF16, F16), slow=("triton", "float16", "mosaic_gpu"))
 @pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu"])
 def test_linear_on_f32_master_weights(backend, dtype, activation):
-    m, k, n = backend.fit(37, 70, 45)
+    m, k, n = 37, 70, 45
     x, g = normal(0, (2, m, k), dtype), normal(1, (2, m, n), dtype)
     w, bias = normal(2, (k, n), F32, k**-0.5), normal(3, (n,), F32)
     linear = functools.partial(
@@ -91,7 +106,12 @@ def test_linear_on_f32_master_weights(backend, dtype, activation):
         assert_accurate(actual, wanted, bound=3 * BOUNDS[dtype.__name__])
 
 
-@over(slow=("mosaic_gpu",))
+@over(
+    slow=(
+        "triton",
+        "mosaic_gpu",
+    )
+)
 @pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
 def test_activations_of_huge_sums_and_of_nan(backend, activation):
     x, bias = np.zeros((128, 128), BF16), np.resize(np.float32([1e30, -1e30, np.nan, 0]), 128)
@@ -106,7 +126,7 @@ def test_activations_of_huge_sums_and_of_nan(backend, activation):
 
 @over(dtypes=(BF16, F16))
 def test_f32_operands_are_rounded_to_the_compute_dtype_and_the_sum_is_not(backend, dtype):
-    a, b = normal(0, backend.fit(20, 90), F32), normal(1, backend.fit(90, 30), F32)
+    a, b = normal(0, (20, 90), F32), normal(1, (90, 30), F32)
     fn = functools.partial(mp.matmul, policy=f"c={dtype.__name__},o=f32", **backend.options)
     y = backend.run("matmul", fn, a, b)
     assert y.dtype == F32
@@ -115,14 +135,14 @@ def test_f32_operands_are_rounded_to_the_compute_dtype_and_the_sum_is_not(backen
 
 @over(*WITH_F16, slow=("mosaic_gpu",))
 def test_65536_f16_ones_sum_exactly(backend):
-    a = np.ones(backend.fit(2, 65536), F16)
+    a = np.ones((2, 65536), F16)
     fn = functools.partial(mp.matmul, preferred_element_type=F32, **backend.options)
     np.testing.assert_array_equal(backend.run("matmul", fn, a, a.T), 65536)
 
 
 @over(slow=("mosaic_gpu",))
 def test_bf16_sum_does_not_stall(backend):
-    a = np.ones(backend.fit(2, 8192), BF16)
+    a = np.ones((2, 8192), BF16)
     y = backend.run("matmul", functools.partial(mp.matmul, **backend.options), a, a.T)
     np.testing.assert_array_equal(f64(y), 8192)
 
@@ -142,7 +162,7 @@ def test_empty_factors(backend, m, k):
         np.testing.assert_array_equal(f64(actual), np.zeros(shape), strict=True)
 
 
-@over(*WITH_F16)
+@over(*WITH_F16, slow=("mosaic_gpu",))
 def test_a_weight_gradient_beyond_f16_reaches_the_f32_weight(backend):
     x, g = np.zeros((2, 128, 128), F16)
     x[0], g[0] = 1000, 1000
@@ -163,7 +183,7 @@ def test_no_backward_product_is_f32(op, policy):
 
 @over()
 def test_a_nan_stays_in_its_row(backend):
-    a, b = np.ones(backend.fit(33, 65), BF16), np.ones(backend.fit(65, 17), BF16)
+    a, b = np.ones((33, 65), BF16), np.ones((65, 17), BF16)
     a[7, -1] = np.nan
     y = f64(backend.run("matmul", functools.partial(mp.matmul, **backend.options), a, b))
     assert np.isnan(y[7]).all()

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mp_core as mp
-from mp_kernels.rms_norm import reference
+from mp_kernels.ops.norm import reference
 from tests.support import oracles
 from tests.support.accuracy import assert_accurate, f64, normal
-from tests.support.backends import ANY_SHAPE, BF16, F16, F32, WITH_F16, over
+from tests.support.backends import BF16, F16, F32, WITH_F16, over
 from tests.support.tracing import saved_bytes, with_gradients
 
 BOTH = "rms_norm rms_norm_bwd"
@@ -46,7 +46,13 @@ def check_add_norm(backend, shape, dtype, residual_dtype):
     assert_accurate(dscale, wanted_dscale, terms=terms)
 
 
-@over(dtypes=(BF16, F16, F32), slow=("float32",))
+@over(
+    dtypes=(BF16, F16, F32),
+    slow=(
+        "mosaic_gpu",
+        "float32",
+    ),
+)
 @oracles.seeded(3)
 @given(
     outer=st.lists(st.integers(1, 3), max_size=2),
@@ -55,19 +61,24 @@ def check_add_norm(backend, shape, dtype, residual_dtype):
     offset=st.sampled_from([0.0, 1.0]),
 )
 def test_values_and_gradients(backend, dtype, outer, rows, width, offset):
-    shape = backend.fit(rows, width) if backend.multiple > 1 else (*outer, rows, width)
-    check_norm(backend, shape, dtype, F32, offset)
+    check_norm(backend, (*outer, rows, width), dtype, F32, offset)
 
 
-@over(*ANY_SHAPE)
+@over(
+    slow=(
+        "triton",
+        "mosaic_tpu",
+        "mosaic_gpu",
+    )
+)
 @pytest.mark.parametrize("width", [1, 5, 576, 2520])
 def test_odd_widths(backend, width):
     check_norm(backend, (7, width), BF16, F32)
 
 
 @over("jnp", dtypes=(BF16, F16, F32))
-def test_rows_that_the_cpu_takes_in_blocks_with_some_left_over(backend, dtype, monkeypatch):
-    monkeypatch.setattr("mp_kernels.rms_norm.cpu.block_rows", lambda x: 8)
+def test_cpu_row_blocks_with_leftover_rows(backend, dtype, monkeypatch):
+    monkeypatch.setattr("mp_kernels.ops.norm.cpu.block_rows", lambda x: 8)
     check_norm(backend, (3, 15, 77), dtype, F32, offset=1.0)
     if dtype != F32:
         check_add_norm(backend, (3, 15, 77), dtype, F32)
@@ -85,7 +96,7 @@ def test_an_overflow_guard_changes_no_other_row(guard):
 
 @pytest.mark.parametrize("eps", [0.0, 1e-30, reference.LEAST_EPS_FOR_ROOT, 1e-6])
 def test_many_rows_of_every_magnitude_in_jnp(eps):
-    """Enough bf16 rows for the CPU's fastest path."""
+    """There are enough bf16 rows here to reach the CPU's fastest code path."""
     sizes = 2.0 ** np.linspace(-55, 58, 4096)[:, None]
     x = normal(0, (4096, 128), BF16, sizes)
     y = f64(mp.rms_norm(x, eps=eps, backend="jnp"))
@@ -107,7 +118,7 @@ def test_a_bf16_scale_gradient_is_summed_in_f32(backend):
 
 @over()
 def test_without_a_scale_and_with_no_eps(backend):
-    x, dy = (normal(seed, backend.fit(5, 100), F32) for seed in (0, 1))
+    x, dy = (normal(seed, (5, 100), F32) for seed in (0, 1))
     y, (dx,) = backend.run(
         BOTH, with_gradients(functools.partial(mp.rms_norm, eps=0, **backend.options)), dy, x
     )
@@ -118,12 +129,12 @@ def test_without_a_scale_and_with_no_eps(backend):
 @over(dtypes=(BF16, F16), slow=("float16",))
 @pytest.mark.parametrize("wide_residual", [False, True])
 def test_add_rms_norm(backend, dtype, wide_residual):
-    check_add_norm(backend, backend.fit(21, 200), dtype, F32 if wide_residual else dtype)
+    check_add_norm(backend, (21, 200), dtype, F32 if wide_residual else dtype)
 
 
 @over(dtypes=(BF16, F16))
 def test_it_is_the_rounded_sum_that_is_normalised(backend, dtype):
-    x, residual = (normal(seed, backend.fit(4, 100), dtype) for seed in (0, 1))
+    x, residual = (normal(seed, (4, 100), dtype) for seed in (0, 1))
     fn = functools.partial(mp.add_rms_norm, out_dtype=F32, **backend.options)
     y, total = backend.run("rms_norm", fn, x, residual)
     assert_accurate(y, oracles.rms_norm(total))
@@ -131,7 +142,7 @@ def test_it_is_the_rounded_sum_that_is_normalised(backend, dtype):
 
 @pytest.mark.parametrize("result", [0, 1])
 @pytest.mark.parametrize("argument", [0, 1, 2])
-def test_add_rms_norm_with_one_result_used_and_one_argument_moving(result, argument):
+def test_gradient_of_one_add_rms_norm_result_for_one_argument(result, argument):
     args = normal(0, (3, 8), F32), normal(1, (3, 8), F32), normal(2, (8,), F32)
     dy = normal(3, (3, 8), F32)
     actual = jax.jit(jax.grad(lambda *xs: (mp.add_rms_norm(*xs)[result] * dy).sum(), argument))(*args)
@@ -156,7 +167,7 @@ def test_the_input_is_not_cast_down_first(backend):
 
 @over()
 def test_a_mean_square_beyond_f32_is_never_a_silent_zero(backend):
-    x = np.ones((4096 if backend.name == "jnp" else 128, 128), BF16)  # enough for the CPU's fastest path
+    x = np.ones((4096 if backend.name == "jnp" else 128, 128), BF16)  # 4096 reaches the fast CPU path.
     x[3] = 1e30
     y, (dx,) = backend.run(BOTH, with_gradients(functools.partial(mp.rms_norm, **backend.options)), x, x)
     assert np.isnan(f64(y)[3]).all()
@@ -193,7 +204,7 @@ def test_empty_input(backend, shape):
 
 @over()
 def test_no_cotangent_is_overwritten(backend):
-    x, dy = (normal(seed, backend.fit(6, 40), F32) for seed in (0, 1))
+    x, dy = (normal(seed, (6, 40), F32) for seed in (0, 1))
     norm = functools.partial(mp.rms_norm, **backend.options)
     _, (dx,) = backend.run(BOTH, with_gradients(lambda x: x + norm(jnp.sin(norm(x)))), dy, x)
     inner = oracles.rms_norm(x)

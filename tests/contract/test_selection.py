@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import mp_core as mp
-from mp_kernels.chips import CHIPS, Chip
+from mp_kernels.core.chips import CHIPS, Chip
 from tests.support.accuracy import assert_accurate
-from tests.support.backends import BF16, HAS_MOSAIC_GPU, Backend, kernels_in
+from tests.support.backends import BF16, Backend, kernels_in, needs_mosaic_gpu, needs_triton
 from tests.support.tracing import lower_for, with_gradients
 
 KERNEL_BACKENDS = ("triton", "mosaic_gpu", "mosaic_tpu")
@@ -19,8 +19,9 @@ KERNEL_BACKENDS = ("triton", "mosaic_gpu", "mosaic_tpu")
     [
         (Chip("cpu", "cpu"), []),
         (Chip("Tesla T4", "cuda", "Tesla T4", capability=(7, 5)), []),
-        (CHIPS["a100"], ["triton"]),
+        (CHIPS["a100"], ["triton", "mosaic_gpu"]),
         (CHIPS["h100"], ["triton", "mosaic_gpu"]),
+        (CHIPS["b200"], ["triton", "mosaic_gpu"]),
         (CHIPS["v5e"], ["mosaic_tpu"]),
     ],
     ids=lambda value: getattr(value, "name", ""),
@@ -32,14 +33,9 @@ def test_a_chip_gets_its_kernels_compiled_and_the_others_interpreted(chip, compi
 @pytest.mark.parametrize(
     "chip, name, custom_call",
     [
-        ("h100", "triton", "triton"),
+        pytest.param("h100", "triton", "triton", marks=needs_triton),
         ("v5e", "mosaic_tpu", "tpu_custom_call"),
-        pytest.param(
-            "h100",
-            "mosaic_gpu",
-            "mosaic_gpu",
-            marks=pytest.mark.skipif(not HAS_MOSAIC_GPU, reason="JAX 0.11.2"),
-        ),
+        pytest.param("h100", "mosaic_gpu", "mosaic_gpu", marks=needs_mosaic_gpu),
     ],
 )
 def test_on_a_chip_the_suite_would_find_every_kernel_as_a_custom_call(chip, name, custom_call):
@@ -60,7 +56,7 @@ def test_on_a_chip_the_suite_would_find_every_kernel_as_a_custom_call(chip, name
 
 def test_a_fallback_fails_the_proof():
     with pytest.raises(AssertionError):
-        Backend("triton", True).run(
+        Backend("mosaic_tpu", True).run(
             "rms_norm", functools.partial(mp.rms_norm, backend="jnp"), np.ones(4, BF16)
         )
 

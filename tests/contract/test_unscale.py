@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mp_core as mp
-from mp_kernels.unscale import reference
-from mp_kernels.unscale.formulas import norm_from_sums
+from mp_kernels.ops.unscale import reference
+from mp_kernels.ops.unscale.formulas import norm_from_sums
 from tests.support import oracles
 from tests.support.accuracy import assert_accurate, f64, normal
 from tests.support.backends import BF16, F16, F32, WITH_F16, over
@@ -34,12 +34,10 @@ def run_everything(backend, tree, scale, **keywords):
     return backend.run("unscale grad_stats", everything(backend, **keywords), tree, np.float32(scale))
 
 
-@over(dtypes=(BF16, F16, F32), slow=("float16", "float32"))
+@over(dtypes=(BF16, F16, F32), slow=("triton", "mosaic_gpu", "mosaic_tpu", "float16", "float32"))
 @oracles.seeded(3)
 @given(shapes=st.lists(shapes, min_size=3, max_size=5))
 def test_values(backend, dtype, shapes):
-    if backend.multiple > 1:
-        shapes = [backend.fit(*shape[-2:] or [1]) for shape in shapes]
     tree = [normal(i, shape, F32 if i == 1 else dtype, 100) for i, shape in enumerate(shapes)]
     (unscaled, finite), stats, all_finite = run_everything(backend, tree, 1000)
     expected = [f64(leaf) / 1000 for leaf in tree]
@@ -52,9 +50,16 @@ def test_values(backend, dtype, shapes):
     assert_accurate(stats.norm, np.sqrt(sum((leaf**2).sum() for leaf in expected)))
 
 
-@over(dtypes=(BF16, F32), slow=("float32",))
+@over(
+    dtypes=(BF16, F32),
+    slow=(
+        "mosaic_tpu",
+        "mosaic_gpu",
+        "float32",
+    ),
+)
 def test_one_bad_value_anywhere_in_ragged_leaves(backend, dtype):
-    clean = [np.ones(backend.fit(*shape), dtype) for shape in ((5003,), (37, 131), (1,))]
+    clean = [np.ones(shape, dtype) for shape in ((5003,), (37, 131), (1,))]
     compiled = jax.jit(everything(backend))
     assert run_everything(backend, clean, 4)[0][1]
     for value in (np.inf, -np.inf, np.nan):
@@ -67,12 +72,17 @@ def test_one_bad_value_anywhere_in_ragged_leaves(backend, dtype):
                 assert [bool(np.isfinite(peak)) for peak in stats.max_abs] == [i != leaf for i in range(3)]
 
 
-@over(slow=("mosaic_gpu",))
+@over(
+    slow=(
+        "mosaic_tpu",
+        "mosaic_gpu",
+    )
+)
 @pytest.mark.parametrize(
     "value, scale, finite", [(3e38, 0.5, False), (3e38, 1, True), (1, np.inf, False), (1, 0, False)]
 )
-def test_the_unscaled_value_is_what_counts(backend, value, scale, finite):
-    (_, flag), stats, all_finite = run_everything(backend, np.full(backend.fit(4), value, F32), scale)
+def test_finiteness_is_checked_after_unscaling(backend, value, scale, finite):
+    (_, flag), stats, all_finite = run_everything(backend, np.full(4, value, F32), scale)
     assert [flag, stats.finite, all_finite] == [finite, finite, True]
 
 
@@ -95,7 +105,12 @@ def test_f16_extremes(backend):
     assert_accurate(stats.norm, 200 * 128 / 2**15)
 
 
-@over()
+@over(
+    slow=(
+        "mosaic_tpu",
+        "mosaic_gpu",
+    )
+)
 def test_the_norm_neither_overflows_nor_underflows(backend):
     leaf = normal(0, (128, 128), F32)
     fn = jax.jit(functools.partial(mp.grad_stats, **backend.options))
@@ -113,7 +128,12 @@ def test_the_norm_in_the_jnp_form_that_accelerators_get():
         assert_accurate(norm(np.full(4, size, F32)), 2 * size)
 
 
-@over(slow=("mosaic_gpu",))
+@over(
+    slow=(
+        "mosaic_tpu",
+        "mosaic_gpu",
+    )
+)
 def test_leaves_of_every_kind(backend):
     untouched = {
         "int": np.arange(3),

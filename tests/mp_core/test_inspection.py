@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 import mp_core as mp
-from tests.support.backends import BF16, F32
+from tests.support.backends import BF16, F32, GPU_BACKEND
 
 X, W = jax.ShapeDtypeStruct((256, 512), BF16), jax.ShapeDtypeStruct((512, 512), F32)
 
@@ -18,19 +18,22 @@ def test_rows_for_both_directions_and_for_dots_that_bypass_us():
     rows = mp.explain(jax.grad(loss), W, X, target="a100").rows
     ours = {row.op: row.backend for row in rows if row.backend != "xla"}
     assert list(ours) == ["matmul", "rms_norm", "rms_norm_bwd", "matmul_bwd"]
-    assert [ours["matmul"], ours["matmul_bwd"], ours["rms_norm_bwd"]] == ["jnp", "jnp", "triton"]
+    assert [ours["matmul"], ours["matmul_bwd"], ours["rms_norm_bwd"]] == ["jnp", "jnp", GPU_BACKEND]
     bypassing = [row for row in rows if row.backend == "xla"]
     assert [row.op for row in bypassing] == ["dot_general", "dot_general_bwd", "dot_general_bwd"]
     assert all("float32 × float32" in row.reason for row in bypassing)
 
 
 def test_the_table_shows_types_tiles_and_the_callers_line():
-    with mp.use_backend("triton"):
+    with mp.use_backend(GPU_BACKEND):
         table = str(mp.explain(loss, W, X, target="h100"))
     line = next(line for line in table.splitlines() if " matmul " in line)
     source = f"test_inspection.py:{loss.__code__.co_firstlineno + 1}"
-    for part in ("triton", "bfloat16[256, 512] bfloat16[512, 512]", "warps=", source):
+    for part in (GPU_BACKEND, "bfloat16[256, 512] bfloat16[512, 512]", source):
         assert part in line
+    with mp.use_backend(GPU_BACKEND):
+        tiles = mp.explain(loss, W, X, target="h100").rows[0].tiles
+    assert "=" in tiles and tiles in line
 
 
 def test_it_looks_inside_control_flow_takes_static_arguments_and_runs_nothing():

@@ -66,6 +66,7 @@ def test_kinds_of_loss_scale(scale, expected):
 
 
 CONTRACT = (((1,), (1,)), ((), ()))
+LABELS = np.zeros(3, np.int32)
 MISTAKES = [
     (lambda: mp.matmul(X, X), r"matmul: the last axis of a .* a is float32\[3, 4\] and b is float32\[3, 4\]"),
     (lambda: mp.matmul(X, 2.0), r"matmul: both factors need at least one axis"),
@@ -89,6 +90,32 @@ MISTAKES = [
     (lambda: mp.rms_norm(X, eps=np.nan), r"rms_norm: eps must be finite"),
     (lambda: jax.jit(lambda eps: mp.rms_norm(X, eps=eps))(1.0), r"rms_norm: eps must be a Python number"),
     (lambda: mp.rms_norm(X, out_dtype=I32), r"rms_norm: out_dtype must be a real floating dtype, not int32"),
+    (lambda: mp.layer_norm(X, bias=ROW[:3]), r"layer_norm: bias must have shape \(4,\).* float32\[3\]"),
+    (lambda: mp.layer_norm(X, ROW, ROW.astype(I32)), r"layer_norm: bias must have a real floating dtype"),
+    (lambda: mp.gated_mlp(X, X.T, X, X), r"gated_mlp: w_up must have shape \[4, 3\].* float32\[3, 4\]"),
+    (
+        lambda: mp.gated_mlp(X, X.T, X.T, X, activation="tanh"),
+        r"gated_mlp: activation must be one of .*'tanh'",
+    ),
+    (lambda: mp.linear_cross_entropy(X, X.T, X[:, 0]), r"labels must have an integer dtype.* float32\[3\]"),
+    (lambda: mp.linear_cross_entropy(X, X.T, LABELS[:2]), r"labels must have shape \(3,\).* int32\[2\]"),
+    (lambda: mp.linear_cross_entropy(X, X, LABELS), r"w must have shape \[4, vocab\].* float32\[3, 4\]"),
+    (lambda: mp.linear_cross_entropy(X, X.T, LABELS, reduction=None), r"reduction must be one of .*None"),
+    (lambda: mp.linear_cross_entropy(X, X.T, LABELS, chunk_size=0), r"chunk_size must be at least 1, not 0"),
+    (lambda: mp.linear_cross_entropy(X, X.T, LABELS, softcap=0), r"softcap must be positive"),
+    (lambda: mp.linear_cross_entropy(X, X.T, LABELS, label_smoothing=2), r"label_smoothing must be between"),
+    (
+        lambda: mp.dot_product_attention(X, X, X),
+        r"must be \[batch, length, heads, head_dim\].* float32\[3, 4\]",
+    ),
+    (lambda: mp.dot_product_attention(X[None], X[None, :2], X[None, :2]), r"query heads must be a multiple"),
+    (lambda: mp.dot_product_attention(*[X[None]] * 3, mask=ROW), r"mask must be boolean.* float32\[4\]"),
+    (lambda: mp.dot_product_attention(*[X[None]] * 3, bias=ROW), r"bias must broadcast to .*\[1, 3, 1, 1\]"),
+    (
+        lambda: mp.dot_product_attention(*[X[None]] * 3, local_window_size=-1),
+        r"local_window_size must be at least",
+    ),
+    (lambda: mp.dot_product_attention(*[X[None]] * 3, backend="triton"), r"'triton' has no kernel"),
     (lambda: mp.add_rms_norm(X, ROW), r"add_rms_norm: residual must have shape \(3, 4\).* float32\[4\]"),
     (lambda: mp.unscale_and_check(X, ROW), r"unscale_and_check: loss_scale must .* scalar.* float32\[4\]"),
     (lambda: mp.unscale_and_check(X, "8"), r"unscale_and_check: loss_scale must .* not str '8'"),

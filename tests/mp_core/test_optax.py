@@ -11,6 +11,7 @@ import pytest
 
 import mp_core as mp
 import mp_core.optax as mpo
+from tests.support.backends import GPU_BACKEND
 from tests.support.training import assert_trees_close, bits, poisoned, random_tree, stepper
 
 SCALE = 1024.0
@@ -227,20 +228,20 @@ def test_extra_arguments_reach_the_optimizers_that_take_them():
         assert first_update(inner, mp.StaticLossScale(4), np.float32(8), 0.0, value=3.0)[0] == expected
 
 
-def test_a_donated_state_leaves_the_next_init_whole():
+def test_a_donated_state_does_not_break_the_next_init():
     tx = mpo.loss_scaled(optax.sgd(0.1), mp.DynamicLossScale(SCALE))
     update = jax.jit(tx.update, donate_argnums=1)
     for _ in range(2):
         assert mpo.stats(update(PARAMS, tx.init(PARAMS))[1]).scale == SCALE
 
 
-def test_jmps_scales_are_taken_with_their_floor():
+def test_jmps_scales_are_accepted_and_keep_their_minimum():
     theirs = jmp.DynamicLossScale(jnp.float32(8), min_loss_scale=jnp.float32(8))
     stats = mpo.stats(first_update(optax.identity(), theirs, np.float32(np.inf), 0.0)[1])
     assert (stats.scale, stats.stuck) == (8, True)
 
 
-@pytest.mark.parametrize(("backend", "dtype"), [("triton", np.float16), ("mosaic_tpu", jnp.bfloat16)])
+@pytest.mark.parametrize(("backend", "dtype"), [(GPU_BACKEND, np.float16), ("mosaic_tpu", jnp.bfloat16)])
 def test_the_check_runs_on_the_ambient_backend(backend, dtype):
     grads, state = poisoned(random_tree(1, SCALE, dtype), np.nan), TX.init(PARAMS)
     with mp.use_backend(backend, interpret=True):
@@ -290,7 +291,7 @@ def wrap(**options):
         (lambda: jax.jit(mpo.stats)(TX.init(PARAMS)), TypeError, "stats: the state is traced"),
     ],
 )
-def test_mistakes_are_named(mistake, error, message):
+def test_invalid_arguments_get_a_clear_error(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
 

@@ -1,4 +1,4 @@
-"""The state's saved form. The fixtures were written by version 0.1.0: never regenerate them."""
+"""Saving and restoring the optimizer state. Version 0.1.0 wrote the fixtures: never regenerate them."""
 
 import functools
 import pathlib
@@ -57,7 +57,7 @@ def through_orbax(state, target, folder):
 
 @pytest.mark.parametrize("round_trip", [through_flax, through_pickle, through_orbax])
 @pytest.mark.parametrize(("scale", "accumulate"), [("dynamic", 2), ("static", 1), ("none", 1)])
-def test_a_restored_state_goes_on_with_the_same_bits(round_trip, scale, accumulate, tmp_path):
+def test_a_restored_state_continues_bit_for_bit(round_trip, scale, accumulate, tmp_path):
     tx, update, state = used_state(scale, accumulate)
     restored = round_trip(state, tx.init(PARAMS), tmp_path)
     assert jax.tree.structure(restored) == jax.tree.structure(state)
@@ -87,7 +87,7 @@ def test_the_documented_paths():
 
 
 @pytest.mark.parametrize("suffix", ["msgpack", "pickle"])
-def test_a_state_saved_by_the_first_version_opens_and_goes_on(suffix):
+def test_a_state_saved_by_the_first_version_opens_and_continues(suffix):
     tx, update, _ = used_state()
     saved = (FIXTURES / f"loss_scaled_state.{suffix}").read_bytes()
     state = pickle.loads(saved) if suffix == "pickle" else serialization.from_bytes(tx.init(PARAMS), saved)

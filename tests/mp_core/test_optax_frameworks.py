@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen
 from flax.training.train_state import TrainState
 
 import mp_core as mp
 import mp_core.optax as mpo
+from tests.support.backends import needs_nnx
 from tests.support.training import assert_trees_close, bits
 
 GOOD = np.float32([1, 2, 3])
@@ -42,7 +43,10 @@ def test_flax_train_state(accumulate):
     assert (mpo.stats(state).scale, mpo.stats(state).nonfinite_paths) == (2**14, ("params/kernel",))
 
 
+@needs_nnx
 def test_nnx_optimizer(accumulate):
+    from flax import nnx
+
     @nnx.jit
     def step(layer, opt, x):
         opt.update(layer, nnx.grad(lambda layer: mpo.scale_backward(layer(x).sum(), opt))(layer))

@@ -46,7 +46,7 @@ def assert_as_on_one_device(params, state, accumulate):
     assert (mpo.stats(state).skipped, mpo.stats(state).nonfinite_paths) == (1, ("layers/0/w",))
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("accumulate", [pytest.param(1, marks=pytest.mark.slow), 2])
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_parameters(axis_type, accumulate):
     tx = optimizer(accumulate)
@@ -62,7 +62,7 @@ def test_sharded_parameters(axis_type, accumulate):
     assert "all-gather" not in step.as_text()
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("accumulate", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_shard_map(accumulate):
     tx = optimizer(accumulate, axis_name=("data", "model"))
     state = tx.init(PARAMS)

@@ -28,7 +28,7 @@ F16, BF16, F32 = jnp.float16, jnp.bfloat16, jnp.float32
     ],
 )
 def test_grammar(text, dtypes):
-    assert dataclasses.astuple(mp.get_policy(text)) == dtypes
+    assert dataclasses.astuple(mp.get_policy(text)) == (*dtypes, None)
 
 
 @pytest.mark.parametrize("text", ["half", "full", "f64", "c=half,o=full", "p=f16,c=bf16", "params=bf16"])

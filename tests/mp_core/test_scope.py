@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import mp_core as mp
-from tests.support.backends import BF16, F16, F32, kernels_in
+from tests.support.backends import BF16, F16, F32, GPU_BACKEND, kernels_in
 
 X = np.ones((4, 4), F32)
 
@@ -40,8 +40,8 @@ def test_a_compiled_function_follows_a_change():
         assert fn(X).dtype == BF16
     mp.set_global_policy("c=f16")
     assert fn(X).dtype == F16
-    with mp.use_backend("triton", interpret=True):
-        assert kernels_in(fn.lower(X).as_text(debug_info=True)) == {("rms_norm", "triton")}
+    with mp.use_policy("c=bf16"), mp.use_backend("mosaic_tpu", interpret=True):
+        assert kernels_in(fn.lower(X).as_text(debug_info=True)) == {("rms_norm", "mosaic_tpu")}
 
 
 def test_a_scope_decorates_a_function_that_calls_itself_and_ends_on_an_error():
@@ -64,12 +64,14 @@ def test_other_threads_see_the_global_policy_but_not_a_scope():
 
 def test_the_backward_pass_keeps_what_the_forward_pass_read():
     def loss(x):
-        with mp.use_policy("c=bf16"), mp.use_backend("triton", interpret=True):
+        with mp.use_policy("c=bf16"), mp.use_backend("mosaic_tpu", interpret=True):
             return mp.matmul(x, x).astype(F32).sum()
 
     with mp.use_policy("c=f16"):
         rows = mp.explain(jax.grad(loss), X).rows
-    assert [(row.op, row.backend) for row in rows] == [("matmul", "triton")] + [("matmul_bwd", "triton")] * 2
+    assert [(row.op, row.backend) for row in rows] == [("matmul", "mosaic_tpu")] + [
+        ("matmul_bwd", "mosaic_tpu")
+    ] * 2
     assert {row.operands for row in rows} == {"bfloat16[4, 4] bfloat16[4, 4]"}
 
 
@@ -83,12 +85,12 @@ def test_precision_is_read_when_the_op_is_called():
     assert "HIGHEST" not in jax.jit(mp.matmul).lower(X, X).as_text()
 
 
-def test_backend_and_interpret_are_settled_apart():
+def test_backend_and_interpret_are_resolved_separately():
     def backend_of(**options):
         return mp.explain(lambda x: mp.rms_norm(x, **options), X).rows[0].backend
 
-    with mp.use_backend("triton", interpret=True):
-        assert backend_of() == "triton"
+    with mp.use_backend(GPU_BACKEND, interpret=True):
+        assert backend_of() == GPU_BACKEND
         assert backend_of(backend="mosaic_tpu") == "mosaic_tpu"
         assert backend_of(backend="jnp") == "jnp"
     with mp.use_backend("mosaic_tpu"):

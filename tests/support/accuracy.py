@@ -17,11 +17,17 @@ def normal(seed, shape, dtype, scale=1.0):
 
 
 def assert_accurate(actual, expected, *, terms=None, bound=None):
-    """`expected` is float64. `terms` holds the summed magnitudes, for results whose terms cancel."""
+    """Asserts that the relative error in the L2 norm is within the bound for `actual`'s dtype.
+
+    A small array also passes if every element is within one unit in the last place. For a result whose terms
+    cancel, `terms` gives their magnitudes, and the error is taken relative to those.
+    """
     dtype = np.dtype(actual.dtype)
     bound = BOUNDS[dtype.name] if bound is None else bound
     actual, expected = f64(actual), f64(expected)
     assert actual.shape == expected.shape
+    # Against an infinite reference, any error would be within the bound.
+    assert np.isfinite(expected).all(), "the reference is not finite"
     error = np.abs(actual - expected)
     if actual.size < SMALL:
         info = jnp.finfo(dtype)
@@ -29,4 +35,5 @@ def assert_accurate(actual, expected, *, terms=None, bound=None):
         if (error <= 2.0**exponent * float(info.eps)).all():
             return
     size = np.linalg.norm(expected if terms is None else terms)
+    assert np.isfinite(size), "the reference's norm is not finite"
     assert np.linalg.norm(error) <= bound * size, f"error {np.linalg.norm(error) / size:.3g} > {bound:g}"

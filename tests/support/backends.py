@@ -1,4 +1,7 @@
-"""Runs a function on one backend and proves that its kernels ran. A chip runs them compiled."""
+"""Runs a function on one backend and checks that the program holds that backend's kernels.
+
+A backend is compiled if the default device is one of its chips, and is otherwise interpreted on the CPU.
+"""
 
 import dataclasses
 import re
@@ -8,17 +11,36 @@ import jax.numpy as jnp
 import pytest
 
 import mp_core as mp
-from mp_kernels import chips
+from mp_kernels.compat import HAS_PALLAS_TRITON
+from mp_kernels.core import chips
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
-_KERNEL = re.compile(r"\b(matmul|rms_norm_bwd|rms_norm|unscale|grad_stats)_(triton|mosaic_gpu|mosaic_tpu)")
+_KERNEL = re.compile(
+    r"\b(matmul|(?:rms|layer)_norm(?:_bwd)?|unscale|grad_stats)_(triton|mosaic_gpu|mosaic_tpu)"
+)
+
+NO_TRITON = "JAX 0.12.2 removed Pallas Triton"
+NO_NNX = "flax.nnx does not import on this JAX"
+# CI permits skips by their reason, so a test skips only through one of these markers.
+needs_triton = pytest.mark.skipif(not HAS_PALLAS_TRITON, reason=NO_TRITON)
+needs_mosaic_gpu = pytest.mark.skipif(not HAS_MOSAIC_GPU, reason="mosaic_gpu needs JAX 0.11.2")
+needs_nnx = pytest.mark.needs_nnx  # Resolved in skips.py, so that this module need not import Flax.
+_REQUIREMENTS = {"triton": [needs_triton], "mosaic_gpu": [needs_mosaic_gpu]}
+
+# A backend for tests that need any GPU kernel. Every supported JAX has at least one of the two.
+GPU_BACKEND = "triton" if HAS_PALLAS_TRITON else "mosaic_gpu"
+
+
+def requirements(name):
+    """The markers that skip a test where this JAX lacks the backend `name`."""
+    return list(_REQUIREMENTS.get(name, []))
 
 
 def native_backends(chip):
     """The kernel backends that this chip runs without an interpreter."""
     if chip.platform == "cuda" and chip.capability >= (8, 0):
-        return {"triton", "mosaic_gpu"} if chip.capability == (9, 0) else {"triton"}
+        return {"triton", "mosaic_gpu"}
     return {"mosaic_tpu"} if chip.platform == "tpu" else set()
 
 
@@ -38,20 +60,12 @@ class Backend:
 
     @property
     def options(self):
-        """An op's keywords. They insist, so a refusal is an error and not a fallback."""
+        """An op's keyword arguments. With `backend=`, an unsupported input raises and can't fall back."""
         return {"backend": self.name, "interpret": self.interpret}
 
     @property
     def halves(self):
         return (BF16,) if self.name == "mosaic_tpu" else (BF16, F16)
-
-    @property
-    def multiple(self):
-        """The backend takes every array whose axes are multiples of this."""
-        return 128 if self.name == "mosaic_gpu" else 1
-
-    def fit(self, *shape):
-        return tuple(-(-n // self.multiple) * self.multiple for n in shape)
 
     def expect(self, kernels):
         return set() if self.name == "jnp" else {(kernel, self.name) for kernel in kernels.split()}
@@ -82,10 +96,9 @@ def over(*names, dtypes=None, slow=()):
     cases = []
     for name in names or ("jnp", "triton", "mosaic_tpu", "mosaic_gpu"):
         backend = Backend.on(chip, name)
-        too_old = name == "mosaic_gpu" and not HAS_MOSAIC_GPU
         on_chip = name in native_backends(chip)
         for dtype in [d for d in dtypes if d == F32 or d in backend.halves] if dtypes else [None]:
-            marks = [pytest.mark.skipif(too_old, reason="mosaic_gpu needs JAX 0.11.2")]
+            marks = requirements(name)
             if not on_chip and {name, getattr(dtype, "__name__", None)} & set(slow):
                 marks.append(pytest.mark.slow)
             values = (backend, dtype) if dtypes else (backend,)
@@ -97,5 +110,4 @@ def over(*names, dtypes=None, slow=()):
     return pytest.mark.parametrize("backend" if dtypes is None else "backend, dtype", cases)
 
 
-ANY_SHAPE = ("jnp", "triton", "mosaic_tpu")
 WITH_F16 = ("jnp", "triton", "mosaic_gpu")

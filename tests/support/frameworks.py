@@ -1,6 +1,7 @@
-"""One small transformer, written in each framework as its users would write it, with no thought of dtypes.
+"""One small transformer, written in each framework in the usual way, with no casts.
 
-`FRAMEWORKS[name].build(wrap)` gives `(params, apply)`. `wrap` is the identity, or a call of `with_policy`.
+`FRAMEWORKS[name].build(policy, rules)` gives `(params, apply)`. The NNX model is in `nnx_framework.py`,
+because NNX does not import on every JAX.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from flax import nnx, serialization
+from flax import serialization
 
 import mp_core.equinox
 import mp_core.flax
@@ -25,33 +26,6 @@ TOKENS = np.random.default_rng(0).integers(VOCAB, size=(4, LENGTH))
 CAUSAL = np.tril(np.ones((LENGTH, LENGTH), bool))
 # Cheaper to compile than the default generator, which is most of what initialising these models costs.
 KEY = jax.random.key(0, impl="unsafe_rbg")
-
-
-class NnxBlock(nnx.Module):
-    def __init__(self, rngs):
-        self.norm1 = nnx.RMSNorm(WIDTH, rngs=rngs)
-        self.attention = nnx.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=rngs)
-        self.norm2 = nnx.LayerNorm(WIDTH, rngs=rngs)
-        self.up = nnx.Linear(WIDTH, 2 * WIDTH, rngs=rngs)
-        self.down = nnx.Linear(2 * WIDTH, WIDTH, rngs=rngs)
-
-    def __call__(self, x):
-        x += self.attention(self.norm1(x), mask=CAUSAL[None, None])
-        return x + self.down(jax.nn.gelu(self.up(self.norm2(x))))
-
-
-class NnxTransformer(nnx.Module):
-    def __init__(self, rngs):
-        self.embed = nnx.Embed(VOCAB, WIDTH, rngs=rngs)
-        self.positions = nnx.Param(jnp.zeros((LENGTH, WIDTH)))
-        self.blocks = nnx.List([NnxBlock(rngs) for _ in range(LAYERS)])
-        self.head = nnx.Linear(WIDTH, VOCAB, rngs=rngs)
-
-    def __call__(self, tokens):
-        x = self.embed(tokens) + self.positions[None]
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x)
 
 
 class LinenBlock(nn.Module):
@@ -132,11 +106,6 @@ class EquinoxTransformer(eqx.Module):
         return jax.vmap(self.head)(x)
 
 
-def _nnx(wrap):
-    graphdef, params = nnx.split(wrap(NnxTransformer(nnx.Rngs(KEY))))
-    return params, lambda params, tokens: nnx.merge(graphdef, params)(tokens)
-
-
 def _linen(wrap):
     model = wrap(LinenTransformer())
     return model.init(KEY, TOKENS), model.apply
@@ -152,14 +121,8 @@ def _equinox(wrap):
     return params, lambda params, tokens: jax.vmap(eqx.combine(params, static))(tokens)
 
 
-def _through_flax(saved, target):
+def through_flax(saved, target):
     return serialization.from_bytes(target, serialization.to_bytes(saved))
-
-
-def _through_nnx(saved, target):
-    target = jax.tree.map(lambda leaf: leaf, target)
-    nnx.replace_by_pure_dict(target, _through_flax(nnx.to_pure_dict(saved), nnx.to_pure_dict(target)))
-    return target
 
 
 def _through_pickle(saved, target):
@@ -183,7 +146,7 @@ class Framework:
     separator: str  # between "blocks" and the index
 
     def build(self, policy=None, rules=None, *, plain=False, run=jax.eval_shape):
-        """The parameters are shapes, unless `run` says how to compute them."""
+        """Returns `(params, apply)`. The parameters are only shapes, unless `run` computes them."""
         applies = []
 
         def init():
@@ -200,8 +163,7 @@ class Framework:
 
 
 FRAMEWORKS = {
-    "nnx": Framework(mp_core.flax.with_policy, _nnx, _through_nnx, NnxBlock, nnx.Linear, "/"),
-    "linen": Framework(mp_core.flax.with_policy, _linen, _through_flax, LinenBlock, nn.Dense, "_"),
+    "linen": Framework(mp_core.flax.with_policy, _linen, through_flax, LinenBlock, nn.Dense, "_"),
     "haiku": Framework(mp_core.haiku.with_policy, _haiku, _through_pickle, HaikuBlock, hk.Linear, "_"),
     "equinox": Framework(
         mp_core.equinox.with_policy, _equinox, _through_equinox, EquinoxBlock, eqx.nn.Linear, "/"

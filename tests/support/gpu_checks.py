@@ -1,12 +1,12 @@
-"""What must hold of the machine code of every GPU kernel, whichever backend wrote it.
+"""Assertions about the machine code of GPU kernels, for both GPU backends.
 
-Each check takes the `Report` of `toolchain.compiled`, and looks at all of its Pallas kernels.
+Each takes the `Report` that `toolchain.compiled` returns, and checks all of its Pallas kernels.
 """
 
-from mp_kernels.chips import CHIPS
+from mp_kernels.core.chips import CHIPS
 
 MATRIX_INSTRUCTIONS = {"a100": "mma.sync", "h100": "wgmma.mma_async", "b200": "tcgen05.mma"}
-# Ampere's copies, and the TMA. Other instructions that start with "cp.async" only commit or wait.
+# Ampere's copies and TMA's. The other instructions that start with "cp.async" only commit or wait.
 ASYNC_COPIES = ("cp.async.ca", "cp.async.cg", "cp.async.bulk.tensor", "cp.async.bulk.shared")
 
 
@@ -22,13 +22,14 @@ def assert_no_spills(report):
 
 
 def assert_fits_shared_memory(report):
-    """Where the report has no figure, the backend's own lowering has already checked it."""
+    """A Mosaic GPU kernel has no figure in the report, but its lowering raises if it needs too much."""
     for kernel in pallas_kernels(report):
         assert (kernel.shared_bytes or 0) <= CHIPS[report.target].fast_memory, f"shared memory: {kernel}"
 
 
-def assert_matrix_instructions(report):
-    instruction = MATRIX_INSTRUCTIONS[report.target]
+def assert_matrix_instructions(report, instruction=None):
+    """Every kernel uses tensor cores through `instruction`, by default the newest that the chip has."""
+    instruction = instruction or MATRIX_INSTRUCTIONS[report.target]
     for kernel in pallas_kernels(report):
         assert kernel.count(instruction), f"no matrix instruction {instruction}: {kernel}"
         assert "serializ" not in kernel.log, f"serialised matrix instructions: {kernel.log}"
@@ -40,7 +41,7 @@ def assert_async_copies(report):
 
 
 def assert_wide_loads(report, *, scalars=0):
-    """Every load from global memory takes 128 bits or more, but for so many `scalars` a kernel."""
+    """Every load from global memory is at least 128 bits wide, except for up to `scalars` per kernel."""
     for kernel in pallas_kernels(report):
         loads = kernel.global_accesses("ld")
         narrow = sum(count for bits, count in loads.items() if bits < 128)

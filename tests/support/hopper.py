@@ -1,34 +1,55 @@
-"""Runs the Mosaic GPU kernels on bare problems; and has a faulty kernel, to show that the checks can fail."""
+"""Runs the Mosaic GPU kernels directly on problems, without going through the public ops."""
 
 import dataclasses
 import functools
+import importlib
 
 import jax
 import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mp_kernels import dispatch
-from mp_kernels.backend import result
-from mp_kernels.chips import CHIPS
+from mp_kernels.core.arrays import result
+from mp_kernels.core.chips import CHIPS
 from tests.support import kernel_cases as cases
+from tests.support.backends import needs_mosaic_gpu
 
-needs_mosaic_gpu = pytest.mark.skipif(
-    jax.__version_info__ < dispatch.BACKENDS["mosaic_gpu"].least_jax,
-    reason="this JAX is too old for the Mosaic GPU kernels",
-)
+__all__ = ["needs_mosaic_gpu"]
 
-H100 = CHIPS["h100"]
-# So few cores that persistent programs go round several times on small arrays.
-TINY_H100 = dataclasses.replace(H100, cores=2)
+A100, H100 = CHIPS["a100"], CHIPS["h100"]
+# With only two SMs, each persistent program takes several steps even on small arrays.
+TINY_A100, TINY_H100, TINY_B200 = (dataclasses.replace(chip, cores=2) for chip in (A100, H100, CHIPS["b200"]))
 
 
 def module_of(problem):
-    return dispatch.kernels(type(problem).__module__.split(".")[1], "mosaic_gpu")
+    family = importlib.import_module(type(problem).__module__.replace("problem", "family"))
+    return family.FAMILY.kernels("mosaic_gpu")
 
 
 def candidates(problem, chip=H100):
     assert module_of(problem).refusal(problem, chip) is None
     return module_of(problem).candidates(problem, chip)
+
+
+def with_options(problem, options):
+    """Returns the problem, and its first candidate on a tiny GPU that has these fields."""
+    chip = TINY_B200 if options.get("schedule") == "tcgen05" else TINY_H100
+    return problem, next(t for t in candidates(problem, chip) if options.items() <= vars(t).items())
+
+
+def ptx_model_runs(tiles):
+    return getattr(tiles, "cluster", None) is None and getattr(tiles, "schedule", None) != "tcgen05"
+
+
+def other_candidates(problems, chip, keep=lambda tiles: True):
+    """Returns pytest parameters `(problem, tiles)` for all tiles but the default, of every named problem."""
+    params = [
+        pytest.param(problem, tiles, id=f"{name}-{chip.name}-{index}")
+        for name, problem in problems.items()
+        for index, tiles in enumerate(candidates(problem, chip))
+        if index and keep(tiles)
+    ]
+    assert params, "none of these problems has a second candidate"
+    return params
 
 
 def kernel(problem, tiles=None, *, interpret=False):
@@ -41,7 +62,7 @@ def operand_types(problem):
 
 
 def copy_through_shared_memory(forget, x):
-    """Doubles `x`, and is right unless told to `forget` the "wait" or the "commit"."""
+    """A kernel that doubles `x`. If `forget` is "wait" or "commit", it omits that step and so has a race."""
 
     def body(x, y, buffer, loaded):
         plgpu.copy_gmem_to_smem(x, buffer, loaded)

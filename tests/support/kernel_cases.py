@@ -1,14 +1,14 @@
-"""Problems for the kernels of any backend, each with operands and with its results in float64."""
+"""Builds problems for the kernels of any backend, with random operands and expected results in float64."""
 
 import dataclasses
 
 import numpy as np
 
-from mp_kernels.backend import BF16, F16, F32
-from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.rms_norm.problem import NormBackward, NormForward
-from mp_kernels.unscale.formulas import SHIFTS
-from mp_kernels.unscale.problem import StatsProblem, UnscaleProblem
+from mp_kernels.core.arrays import BF16, F16, F32
+from mp_kernels.ops.matmul.problem import MatmulProblem
+from mp_kernels.ops.norm.problem import NormBackward, NormForward
+from mp_kernels.ops.unscale.formulas import SHIFTS
+from mp_kernels.ops.unscale.problem import StatsProblem, UnscaleProblem
 from tests.support.accuracy import assert_accurate, f64, normal
 
 
@@ -25,6 +25,14 @@ def norm_backward(rows, width, dtype=BF16, **changes):
     return dataclasses.replace(problem, **changes)
 
 
+def layer_norm(rows, width, dtype=BF16, **changes):
+    return norm(rows, width, dtype, **{"centred": True, "bias_dtype": dtype} | changes)
+
+
+def layer_norm_backward(rows, width, dtype=BF16, **changes):
+    return norm_backward(rows, width, dtype, **{"centred": True, "with_dbias": True} | changes)
+
+
 def stats(shapes, dtypes=(F16,), groups=None):
     return StatsProblem(tuple(shapes), _cycled(dtypes, shapes), groups)
 
@@ -39,7 +47,7 @@ def _cycled(values, shapes):
 
 
 def operand_types(problem):
-    """The shape and dtype of each operand."""
+    """Returns the shape and dtype of each operand."""
     if isinstance(problem, MatmulProblem):
         a = (problem.k, problem.m) if problem.transpose_a else (problem.m, problem.k)
         b = (problem.n, problem.k) if problem.transpose_b else (problem.k, problem.n)
@@ -50,6 +58,7 @@ def operand_types(problem):
         forward = isinstance(problem, NormForward)
         others = [problem.residual_dtype] if forward else [problem.dy_dtype, problem.dsum_dtype]
         slots = [(rows, problem.x_dtype), ((1, problem.width), problem.scale_dtype)]
+        slots += [((1, problem.width), problem.bias_dtype)] if forward else []
         slots += [(rows, dtype) for dtype in others]
     else:
         slots = [((), F32), *zip(problem.shapes, problem.dtypes, strict=True)]
@@ -59,14 +68,16 @@ def operand_types(problem):
 
 def operands(problem):
     arrays = [np.asarray(normal(seed, *kind)) for seed, kind in enumerate(operand_types(problem))]
-    if isinstance(problem, MatmulProblem):  # sums near 1, where the activations bend
+    if isinstance(problem, MatmulProblem):  # Keep the sums near 1, where activations are not linear.
         arrays[0] = (f64(arrays[0]) / problem.k**0.5).astype(problem.dtype)
+    elif getattr(problem, "centred", False):  # A mean that is wrongly masked must be visible.
+        arrays[0] = (f64(arrays[0]) + 3).astype(problem.x_dtype)
     return arrays
 
 
 def assert_right(problem, arrays, results):
     expected = _EXPECTED[type(problem)](problem, *arrays)
-    if isinstance(problem, StatsProblem):  # values near 1 leave only the unshifted sum within f32's range
+    if isinstance(problem, StatsProblem):  # For values near 1, only the unshifted sum is within f32's range.
         results = [results[0], results[1][..., SHIFTS.index(1.0)]]
     assert [result.dtype for result in results] == [dtype for _, dtype, _ in expected]
     for result, (values, dtype, terms) in zip(results, expected, strict=True):
@@ -96,25 +107,35 @@ def _split_scale(problem, arrays):
     return f64(arrays[0]) + problem.scale_offset, arrays[1:]
 
 
+def _centred(problem, x):
+    return x - x.mean(-1, keepdims=True) if problem.centred else x
+
+
 def _inverse_rms(problem, x):
     return 1 / np.sqrt(np.mean(x * x, -1, keepdims=True) + problem.eps)
 
 
 def _norm(problem, x, *rest):
     multiplier, residual = _split_scale(problem, rest)
+    bias, *residual = residual if problem.bias_dtype is not None else (0.0, *residual)
     x = f64((x.astype(F32) + residual[0].astype(F32)).astype(problem.residual_dtype) if residual else x)
-    y = x * _inverse_rms(problem, x) * multiplier
+    y = _centred(problem, x) * _inverse_rms(problem, _centred(problem, x)) * multiplier + f64(bias)
     return [(y, problem.out_dtype, None), (x, problem.residual_dtype, None)][: 1 + len(residual)]
 
 
 def _norm_backward(problem, x, *rest):
     multiplier, (dy, *dsum) = _split_scale(problem, rest)
-    x, dy = f64(x), f64(dy)
+    x, dy = _centred(problem, f64(x)), f64(dy)
     inv_rms = _inverse_rms(problem, x)
     direct = dy * multiplier * inv_rms
-    dx = direct - x * inv_rms**2 * np.mean(direct * x, -1, keepdims=True) + sum(map(f64, dsum))
+    dx = (
+        _centred(problem, direct)
+        - x * inv_rms**2 * np.mean(direct * x, -1, keepdims=True)
+        + sum(map(f64, dsum))
+    )
     results = [(dx, dtype, direct if problem.width == 1 else None) for dtype in problem.dx_dtypes]
-    return results + [(np.sum(dy * x * inv_rms, 1, keepdims=True), F32, None)] * problem.with_dscale
+    terms = {"dscale": dy * x * inv_rms, "dbias": dy}
+    return results + [(terms[name].sum(1, keepdims=True), F32, None) for name in problem.parameter_gradients]
 
 
 def _unscaled_rows(inv_scale, leaves):

@@ -24,13 +24,29 @@ def rms_norm(x, multiplier=1.0, eps=1e-6):
 
 
 def rms_norm_gradients(x, multiplier, dy, eps=1e-6):
-    """(dx, the size of its terms), (dscale, the size of its terms)."""
+    """Returns dx and dscale, each paired with the magnitude of its terms, for `assert_accurate`."""
     x, dy = f64(x), f64(dy)
     inv_rms = 1 / np.sqrt((x * x).mean(-1, keepdims=True) + eps)
     direct = dy * f64(multiplier) * inv_rms
     dx = direct - x * inv_rms**2 * (direct * x).mean(-1, keepdims=True)
     products = (dy * x * inv_rms).reshape(-1, x.shape[-1])
     return (dx, direct), (products.sum(0), np.sqrt((products**2).sum(0)))
+
+
+def _centred(x):
+    x = f64(x)
+    return x - x.mean(-1, keepdims=True)
+
+
+def layer_norm(x, scale=1.0, bias=0.0, eps=1e-6):
+    return _centred(x) / np.sqrt(f64(x).var(-1, keepdims=True) + eps) * f64(scale) + f64(bias)
+
+
+def layer_norm_gradients(x, scale, dy, eps=1e-6):
+    """Returns dx, dscale and dbias, each paired with the magnitude of its terms, for `assert_accurate`."""
+    (dx, direct), dscale = rms_norm_gradients(_centred(x), scale, dy, eps)
+    dy = f64(dy).reshape(-1, dx.shape[-1])
+    return (_centred(dx), direct), dscale, (dy.sum(0), np.sqrt((dy**2).sum(0)))
 
 
 def activation(name, z):

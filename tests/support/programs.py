@@ -1,10 +1,11 @@
-"""Reading dtypes off a traced program."""
+"""Lists the equations of a traced program, and their dtypes."""
 
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from mp_kernels.matmul.op import Dot
-from mp_kernels.primitive import is_op
+from mp_kernels.ops.attention.op import Attention, AttentionGradient
+from mp_kernels.ops.matmul.op import Dot
+from mp_kernels.runtime.primitive import is_op
 
 
 def equations(fn, *args):
@@ -25,8 +26,10 @@ def product_dtypes(fn, *args):
     for eqn in equations(fn, *args):
         if is_op(eqn) and isinstance(eqn.params["op"], Dot):
             found.append(eqn.params["op"].compute.name)
-        elif eqn.primitive.name in ("dot_general", "conv_general_dilated"):
-            found.append("*".join(sorted({atom.aval.dtype.name for atom in eqn.invars})))
+        elif is_op(eqn) and isinstance(eqn.params["op"], Attention | AttentionGradient):
+            found += [eqn.invars[0].aval.dtype.name] * (2 if isinstance(eqn.params["op"], Attention) else 5)
+        elif eqn.primitive.name in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
+            found.append("*".join(sorted({atom.aval.dtype.name for atom in eqn.invars[:2]})))
     return found
 
 

@@ -1,4 +1,4 @@
-"""Compile checks: the real GPU and TPU compilers, in one subprocess a chip.
+"""Compile checks: these run the real GPU and TPU compilers, in one subprocess for each chip.
 
     def product(size):
         a = shaped((size, size), "bfloat16")
@@ -20,7 +20,7 @@ import pytest
 from bench.compile.harness import missing_toolchain
 from bench.compile.report import MIB, Case, Report
 from bench.compile.worker import CompileError, Worker
-from mp_kernels.chips import CHIPS
+from mp_kernels.core.chips import CHIPS
 
 __all__ = ["GPUS", "MIB", "TPUS", "Case", "CompileError", "compiled", "on", "on_gpus", "on_tpus", "shaped"]
 

@@ -1,4 +1,4 @@
-"""The Mosaic TPU kernels as functions of their operands, and the TPU interpreter as a check."""
+"""Builds the Mosaic TPU kernels for a problem, and runs them in the TPU interpreter."""
 
 import functools
 
@@ -6,12 +6,12 @@ import jax
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental.pallas import tpu as pltpu
 
-from mp_kernels.chips import CHIPS
-from mp_kernels.matmul import mosaic_tpu as matmul_kernels
-from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.rms_norm import mosaic_tpu as norm_kernels
-from mp_kernels.rms_norm.problem import NormProblem
-from mp_kernels.unscale import mosaic_tpu as tree_kernels
+from mp_kernels.core.chips import CHIPS
+from mp_kernels.ops.matmul.mosaic_tpu import kernel as matmul_kernels
+from mp_kernels.ops.matmul.problem import MatmulProblem
+from mp_kernels.ops.norm.mosaic_tpu import kernel as norm_kernels
+from mp_kernels.ops.norm.problem import NormProblem
+from mp_kernels.ops.unscale.mosaic_tpu import kernel as tree_kernels
 from tests.support.kernel_cases import operand_types
 
 
@@ -47,7 +47,7 @@ def simulated(build, *arrays):
     interpret = pltpu.InterpretParams(detect_races=True, num_cores_or_threads=2, **only_record)
     try:
         results = jax.block_until_ready(jax.jit(build(interpret))(*arrays))
-        # Only this private record tells of a race, and it covers the last kernel alone.
+        # Races are reported only in this private record, which covers only the last kernel.
         if interpret_pallas_call.races.races_found:
             raise RaceError("The TPU interpreter found a race.")
         return results

@@ -1,13 +1,13 @@
-"""The Triton kernel for a problem of `kernel_cases`."""
+"""The Triton kernel and its candidate tiles, for a problem from `kernel_cases`."""
 
 import functools
 
-from mp_kernels.chips import CHIPS
-from mp_kernels.matmul import triton as matmul_kernels
-from mp_kernels.matmul.problem import MatmulProblem
-from mp_kernels.rms_norm import triton as norm_kernels
-from mp_kernels.rms_norm.problem import NormBackward, NormForward
-from mp_kernels.unscale import triton as tree_kernels
+from mp_kernels.core.chips import CHIPS
+from mp_kernels.ops.matmul.problem import MatmulProblem
+from mp_kernels.ops.matmul.triton import kernel as matmul_kernels
+from mp_kernels.ops.norm.problem import NormBackward, NormForward
+from mp_kernels.ops.norm.triton import kernel as norm_kernels
+from mp_kernels.ops.unscale.triton import kernel as tree_kernels
 
 
 def module_of(problem):
@@ -17,7 +17,9 @@ def module_of(problem):
 
 
 def candidates(problem, chip="h100"):
-    return module_of(problem).candidates(problem, CHIPS[chip])
+    tiles = module_of(problem).candidates(problem, CHIPS[chip])
+    assert tiles, "a loop over these would check nothing"
+    return tiles
 
 
 def kernel(problem, tiles=None, *, interpret=False):

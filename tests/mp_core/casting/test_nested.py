@@ -178,11 +178,11 @@ def test_a_custom_jvp_rule_is_still_used_in_both_modes_and_twice():
 
 def test_a_derivative_rule_takes_the_scopes_of_the_call():
     def loss(w):
-        with mp.use_policy("c=bf16"), mp.use_backend("triton", interpret=True):
+        with mp.use_policy("c=bf16"), mp.use_backend("mosaic_tpu", interpret=True):
             return mp.autocast(layer_with_vjp)(X, w).astype(jnp.float32).sum()
 
     assert set(product_dtypes(jax.grad(loss), W)) == {"bfloat16"}
-    assert {row.backend for row in mp.explain(jax.grad(loss), W).rows} == {"triton"}
+    assert {row.backend for row in mp.explain(jax.grad(loss), W).rows} == {"mosaic_tpu"}
 
 
 def vmapped(fn):
@@ -224,7 +224,9 @@ def test_a_scope_alone_leaves_jax_dots_alone():
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_input(axis_type):
-    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), axis_types=(axis_type,) * 2, devices=jax.devices("cpu")[:4]
+    )
 
     def fn(x, w):
         return jax.nn.relu(jax.jit(layer)(x, w)) * 2
@@ -241,7 +243,7 @@ def test_sharded_input(axis_type):
 
 
 def test_jit_keeps_its_shardings():
-    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,))
+    mesh = jax.make_mesh((4,), ("data",), axis_types=(AxisType.Auto,), devices=jax.devices("cpu")[:4])
     columns = jax.NamedSharding(mesh, jax.P(None, "data"))
     assert mp.autocast(jax.jit(layer, out_shardings=columns), "c=f16")(X, W).sharding == columns
 
@@ -249,7 +251,9 @@ def test_jit_keeps_its_shardings():
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("inside", [False, True])
 def test_shard_map(axis_type, inside):
-    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(axis_type,) * 2)
+    mesh = jax.make_mesh(
+        (2, 2), ("data", "model"), axis_types=(axis_type,) * 2, devices=jax.devices("cpu")[:4]
+    )
     specs = jax.P("data", "model"), jax.P("model")
 
     def shard(x, w):

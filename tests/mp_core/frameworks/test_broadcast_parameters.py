@@ -1,4 +1,4 @@
-"""A parameter that is applied at every position has a gradient that a bf16 sum would get badly wrong."""
+"""The gradient of a bias or slope is a sum over every position, which must not be accumulated in bf16."""
 
 import equinox as eqx
 import haiku as hk
@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 
 import mp_core.equinox
 import mp_core.flax
 import mp_core.haiku
+from tests.support.backends import needs_nnx
 from tests.support.frameworks import KEY
-from tests.support.programs import operand_dtypes
+from tests.support.programs import operand_dtypes, product_dtypes
 
 X = np.ones((2, 4, 2), np.float32)
 
@@ -24,7 +24,10 @@ def with_linen(make):
 
 
 def with_nnx(make):
-    graph, state = nnx.split(mp_core.flax.with_policy(nnx.eval_shape(lambda: make(nnx.Rngs(0))), "c=bf16"))
+    from flax import nnx
+
+    layer = nnx.eval_shape(lambda: make(nnx, nnx.Rngs(0)))
+    graph, state = nnx.split(mp_core.flax.with_policy(layer, "c=bf16"))
     return lambda params: nnx.merge(graph, params)(X), state
 
 
@@ -42,10 +45,10 @@ LAYERS = {
     "linen transposed": (with_linen, lambda: nn.ConvTranspose(2, (1,))),
     "linen einsum": (with_linen, lambda: nn.Einsum((2, 2), "abc,cd->abd")),
     "linen prelu": (with_linen, nn.PReLU),
-    "nnx conv": (with_nnx, lambda rngs: nnx.Conv(2, 2, (1,), rngs=rngs)),
-    "nnx transposed": (with_nnx, lambda rngs: nnx.ConvTranspose(2, 2, (1,), rngs=rngs)),
-    "nnx einsum": (with_nnx, lambda rngs: nnx.Einsum("abc,cd->abd", (2, 2), (2,), rngs=rngs)),
-    "nnx prelu": (with_nnx, lambda rngs: nnx.PReLU()),
+    "nnx conv": (with_nnx, lambda nnx, rngs: nnx.Conv(2, 2, (1,), rngs=rngs)),
+    "nnx transposed": (with_nnx, lambda nnx, rngs: nnx.ConvTranspose(2, 2, (1,), rngs=rngs)),
+    "nnx einsum": (with_nnx, lambda nnx, rngs: nnx.Einsum("abc,cd->abd", (2, 2), (2,), rngs=rngs)),
+    "nnx prelu": (with_nnx, lambda nnx, rngs: nnx.PReLU()),
     "haiku conv": (with_haiku, lambda: hk.Conv1D(2, 1)),
     "haiku masked conv": (with_haiku, lambda: hk.Conv1D(2, 1, mask=np.ones((1, 2, 2), np.float32))),
     "haiku transposed": (with_haiku, lambda: hk.Conv1DTranspose(2, 1)),
@@ -57,7 +60,9 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_nnx] * name.startswith("nnx")) for name in LAYERS]
+)
 def test_the_gradient_is_summed_in_f32(name):
     wrap, make = LAYERS[name]
     forward, params = wrap(make)
@@ -65,4 +70,5 @@ def test_the_gradient_is_summed_in_f32(name):
     with jax.numpy_dtype_promotion("strict"):
         assert jax.eval_shape(forward, params).dtype == jnp.bfloat16
         assert set(operand_dtypes("reduce_sum", gradient, params)) == {"float32"}
-        assert "float32" not in operand_dtypes("conv_general_dilated", gradient, params)
+        has_product = not name.endswith(("prelu", "bias"))
+        assert set(product_dtypes(gradient, params)) == ({"bfloat16"} if has_product else set())

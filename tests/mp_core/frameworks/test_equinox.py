@@ -26,7 +26,7 @@ def products(model):
 
 
 class Probe(eqx.Module):
-    """Reports the dtypes that it sees."""
+    """Records the dtypes of its input and its parameter, and the current policy."""
 
     gains: dict
     child: eqx.Module | None
@@ -49,7 +49,7 @@ class Probe(eqx.Module):
         return eqx.tree_at(lambda probe: probe.child, self, None)
 
 
-def test_what_the_root_a_named_module_and_a_child_see():
+def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule():
     model, seen = Probe(Probe(Probe())), []
     wrapped = with_policy(model, "p=bf16,c=f16,o=f32", {"child/child": "p=f16,c=bf16,o=f32"})
     assert wrapped(X, seen).dtype == jnp.float32
@@ -80,6 +80,7 @@ def test_wrapping_again_replaces_and_a_wrapped_part_keeps_its_policy():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["batch", "ema"])
 @pytest.mark.parametrize("policy", ["c=f16", "p=bf16,c=f16"])
 def test_batch_norm_statistics_in_training_and_evaluation(mode, policy):
@@ -95,7 +96,7 @@ def test_batch_norm_statistics_in_training_and_evaluation(mode, policy):
         _, state = call(model, state)
         return jax.tree.leaves(state), call(eqx.nn.inference_mode(model), state)[0]
 
-    # Exact in f16, as the root casts its input; the variance is far beyond f16.
+    # The values are exact in f16, because the root module casts its input. Their variance overflows f16.
     x = np.round(5000 + 1000 * X).astype(np.float16).astype(np.float32)
     state, y = eqx.filter_jit(run)(lambda model: with_policy(model, policy), x)
     expected_state, expected = eqx.filter_jit(run)(lambda model: model, x)
@@ -114,7 +115,7 @@ def test_a_norm_neither_casts_its_input_down_nor_squares_in_f16(options):
         norm(X[0])
 
 
-def test_dropout_draws_what_the_plain_model_draws():
+def test_dropout_uses_the_same_random_mask_as_the_plain_model():
     plain = eqx.nn.Dropout(0.5)
     wrapped = with_policy(plain, "c=f16")
     np.testing.assert_array_equal(wrapped(X, key=KEY), plain(X, key=KEY).astype(jnp.float16), strict=True)

@@ -30,8 +30,9 @@ def products(forward, *args):
     return product_dtypes(model.apply, jax.eval_shape(model.init, KEY, *args), KEY, *args)
 
 
+@pytest.mark.slow
 def test_haikus_own_tests_pass_with_our_policies():
-    # In a process of their own: they reload a Haiku module and leave policies set.
+    # They need their own process, because they reload a Haiku module and leave policies set.
     script = """
 import unittest
 from haiku._src import mixed_precision_test
@@ -46,7 +47,7 @@ unittest.main(mixed_precision_test)
 
 
 class Probe(hk.Module):
-    """Reports the dtypes that it sees."""
+    """Records the dtypes of its input and its parameter, and the current policy."""
 
     def __init__(self, depth):
         super().__init__(name="probe")
@@ -66,7 +67,7 @@ class Probe(hk.Module):
 
 
 @pytest.mark.parametrize("path", ["probe/probe", "probe/~/probe"])
-def test_what_the_root_a_named_module_and_a_child_see(path):
+def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule(path):
     seen = []
 
     def forward(x):
@@ -120,7 +121,7 @@ def test_batch_norm_statistics_in_training_and_evaluation(rules):
         norm = hk.BatchNorm(True, True, 0.9)
         return norm(x, is_training=True), norm(x, is_training=False)
 
-    # Exact in f16, as the root casts its input; the variance is far beyond f16.
+    # The values are exact in f16, because the root module casts its input. Their variance overflows f16.
     x = np.round(5000 + 1000 * X).astype(np.float16).astype(np.float32)
     (_, ys, state), (_, expected_ys, expected_state) = (
         jax.jit(lambda x, f=f: run(f, x))(x) for f in (with_policy(forward, "c=f16", rules), forward)
@@ -141,7 +142,7 @@ def test_a_norm_neither_casts_its_input_down_nor_squares_in_f16(options):
     np.testing.assert_array_equal(ys, np.ones((2, 4, 8), np.float16), strict=True)
 
 
-def test_dropout_draws_what_the_plain_model_draws():
+def test_dropout_uses_the_same_random_mask_as_the_plain_model():
     def forward(x):
         return hk.dropout(hk.next_rng_key(), 0.5, hk.Linear(8)(x)) == 0
 

@@ -23,7 +23,7 @@ def products(model, *args, **kwargs):
 
 
 class Probe(nn.Module):
-    """Reports the dtypes that it sees."""
+    """Records the dtypes of its input and its parameter, and the current policy."""
 
     depth: int
 
@@ -41,7 +41,7 @@ class Probe(nn.Module):
         return x
 
 
-def test_what_the_root_a_named_module_and_a_child_see():
+def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule():
     model, seen = with_policy(Probe(2), "p=bf16,c=f16,o=f32", {"child/child": "p=f16,c=bf16,o=f32"}), []
     y, variables = jax.eval_shape(lambda: model.init_with_output(KEY, X, seen))
     assert y.dtype == jnp.float32
@@ -66,7 +66,7 @@ class Pair(nn.Module):
         return self.first(x)
 
 
-def test_every_way_in_and_the_model_passed_in_is_unchanged():
+def test_every_entry_point_applies_the_policy_and_the_original_is_unchanged():
     plain = Pair()
     model = pickle.loads(pickle.dumps(with_policy(plain, "c=f16", {"second": "c=bf16"})))
     assert isinstance(model, Pair)
@@ -118,7 +118,7 @@ def test_a_norm_neither_casts_its_input_down_nor_squares_in_f16(norm):
         np.testing.assert_array_equal(run(x), np.ones((4, 8), np.float16), strict=True)
 
 
-def test_dropout_draws_what_the_plain_model_draws():
+def test_dropout_uses_the_same_random_mask_as_the_plain_model():
     plain = nn.Dropout(0.5, deterministic=False)
     dropped = jax.jit(
         lambda: [m.apply({}, X, rngs={"dropout": KEY}) for m in (plain, with_policy(plain, "c=f16"))]
@@ -241,7 +241,7 @@ def test_dense_fuses_its_bias():
     assert our_ops(lambda: model.init_with_output(KEY, X)) == [("linear", "float16", "float32", "float32")]
 
 
-def test_mistakes():
+def test_invalid_arguments_are_refused():
     model = with_policy(Pair(), "c=f16", {"third": "f32"})
     with pytest.raises(ValueError, match="'third' matches no module"):
         jax.eval_shape(model.init, KEY, X)

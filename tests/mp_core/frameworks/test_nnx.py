@@ -23,7 +23,7 @@ def linear(**options):
 
 
 class Probe(nnx.Module):
-    """Reports the dtypes that it sees."""
+    """Records the dtypes of its input and its parameter, and the current policy."""
 
     def __init__(self, child=None):
         self.gains = nnx.List([nnx.Param(jnp.full(8, 1 / 3))])
@@ -41,7 +41,7 @@ class Probe(nnx.Module):
         return x
 
 
-def test_what_the_root_a_named_module_and_a_child_see():
+def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule():
     model, seen = Probe(Probe(Probe())), []
     wrapped = with_policy(model, "p=bf16,c=f16,o=f32", {model.child.child: "p=f16,c=bf16,o=f32"})
     assert wrapped(X, seen).dtype == jnp.float32
@@ -72,7 +72,7 @@ def test_an_instance_beats_a_path_and_a_list_can_be_named():
     assert product_dtypes(with_policy(model, "f32", rules).__call__, X) == ["bfloat16", "float16", "float32"]
 
 
-def test_a_shared_layer_stays_shared_and_answers_to_either_path():
+def test_a_shared_layer_stays_shared_and_matches_either_path():
     layer = linear()
     for path in ("layers/0", "layers/1"):
         wrapped = with_policy(nnx.Sequential(layer, layer), "c=f16", {path: "f32"})
@@ -119,7 +119,7 @@ def test_a_norm_neither_casts_its_input_down_nor_squares_in_f16(make):
         np.testing.assert_array_equal(norm(x), np.ones((4, 8), np.float16), strict=True)
 
 
-def test_dropout_draws_what_the_plain_model_draws():
+def test_dropout_uses_the_same_random_mask_as_the_plain_model():
     plain = nnx.Dropout(0.5, rngs=nnx.Rngs(KEY))
     wrapped, call = with_policy(plain, "c=f16"), nnx.jit(lambda model: model(X) == 0)
     masks = [call(wrapped) for _ in range(2)]
@@ -174,7 +174,7 @@ def test_other_layers_multiply_in_the_compute_dtype():
     assert product_dtypes(run) == ["float16"] * 4
 
 
-def test_a_subclass_of_linear_and_a_product_of_ones_own():
+def test_a_subclass_of_linear_and_a_custom_dot_general():
     class Doubled(nnx.Linear):
         def __call__(self, x):
             return 2 * super().__call__(x)
@@ -196,7 +196,7 @@ def test_decoding_with_a_cache():
     assert (y.dtype, index) == (jnp.float16, 1)
 
 
-def test_what_a_method_does_to_its_module_is_kept():
+def test_changes_that_a_method_makes_to_its_module_are_kept():
     class Recorder(nnx.Module, pytree=False):
         def __init__(self):
             self.weight = nnx.Param(jnp.full(2, 1 / 3))

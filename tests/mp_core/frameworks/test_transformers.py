@@ -1,4 +1,4 @@
-"""What `with_policy` promises in every framework, on the same transformer."""
+"""Tests `with_policy` on the same transformer in every framework."""
 
 import functools
 import subprocess
@@ -14,10 +14,18 @@ import pytest
 import mp_core as mp
 import mp_core.optax as mpo
 from tests.support.accuracy import assert_accurate
+from tests.support.backends import needs_nnx
 from tests.support.frameworks import FRAMEWORKS, LAYERS, LENGTH, TOKENS, VOCAB
 from tests.support.programs import our_ops, product_dtypes
 
-every_framework = pytest.mark.parametrize("framework", FRAMEWORKS.values(), ids=FRAMEWORKS)
+
+@pytest.fixture(params=[pytest.param("nnx", marks=needs_nnx), *FRAMEWORKS])
+def framework(request):
+    if request.param == "nnx":
+        from tests.support.nnx_framework import NNX
+
+        return NNX
+    return FRAMEWORKS[request.param]
 
 
 def paths(params, dtype=None):
@@ -30,27 +38,25 @@ def cross_entropy(apply, params, tokens, targets):
     return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()
 
 
-@every_framework
 def test_every_product_is_in_half_precision_and_our_ops_get_the_stored_weights(framework):
     params, apply = framework.build("c=f16")
     assert paths(params, jnp.float32) == paths(params)
     # NNX's attention is jax.nn.dot_product_attention, which itself mixes dtypes in half precision.
-    with jax.numpy_dtype_promotion("standard" if framework is FRAMEWORKS["nnx"] else "strict"):
+    with jax.numpy_dtype_promotion("strict" if framework in FRAMEWORKS.values() else "standard"):
         assert jax.eval_shape(apply, params, TOKENS).dtype == jnp.float16
     gradient = jax.grad(functools.partial(cross_entropy, apply))
     assert set(product_dtypes(gradient, params, TOKENS, TOKENS)) == {"float16"}
     ops = our_ops(apply, params, TOKENS)
     assert ops.count(("rms_norm", "float16", "float32")) == LAYERS
-    assert len([op for op in ops if op[0] != "rms_norm" and "float32" in op[1:3]]) == 6 * LAYERS + 1
+    assert [op[0] for op in ops].count("dot_product_attention") == LAYERS
+    assert len([op for op in ops if not op[0].endswith("_norm") and "float32" in op[1:3]]) == 6 * LAYERS + 1
 
 
-@every_framework
 def test_checkpoint_keys_stay_the_same(framework):
     assert paths(framework.build(plain=True)[0]) == paths(framework.build("bf16", {"head": "f32"})[0])
 
 
 @pytest.mark.slow
-@every_framework
 def test_checkpoints_load_both_ways(framework):
     shapes, plain_apply = framework.build(plain=True)
     wrapped_shapes, wrapped_apply = framework.build("c=f16", {"head": "f32"})
@@ -64,8 +70,7 @@ def test_checkpoints_load_both_ways(framework):
     assert_accurate(logits, jax.jit(plain_apply)(restored, TOKENS), bound=3e-3)
 
 
-@every_framework
-def test_half_precision_parameters_and_one_layer_apart(framework):
+def test_half_precision_parameters_and_a_rule_for_one_layer(framework):
     params, apply = framework.build("p=bf16,o=f32", {framework.path("blocks/1/down"): "f32"})
     wide = paths(params, jnp.float32)
     assert len(wide) == 2
@@ -75,7 +80,6 @@ def test_half_precision_parameters_and_one_layer_apart(framework):
     assert jax.eval_shape(apply, params, TOKENS).dtype == jnp.float32
 
 
-@every_framework
 def test_a_path_beats_a_class_and_children_inherit(framework):
     rules = {"**/down": "f32", framework.path("blocks/0/down"): "c=f16", framework.block: "c=bf16"}
     params, apply = framework.build("c=f16", rules)
@@ -83,13 +87,11 @@ def test_a_path_beats_a_class_and_children_inherit(framework):
     assert dtypes == [*["bfloat16"] * 7, "float16", *["bfloat16"] * 7, "float32", "float16"]
 
 
-@every_framework
 def test_a_rule_that_matches_nothing(framework):
     with pytest.raises(ValueError, match=rf"'down' matches no module.*'{framework.path('blocks/0/down')}'"):
         framework.build("c=f16", {"down": "f32"})
 
 
-@every_framework
 def test_no_policy_means_the_ambient_one_at_each_call(framework):
     with mp.use_policy("c=f16"):
         params, apply = framework.build(None, {"head": "f32"})
@@ -101,12 +103,12 @@ def test_no_policy_means_the_ambient_one_at_each_call(framework):
         jax.eval_shape(jitted, params, TOKENS)
 
 
-@every_framework
-def test_something_that_is_no_model(framework):
+def test_an_argument_that_is_not_a_model_is_refused(framework):
     with pytest.raises(TypeError, match=r"with_policy: .* must be .*, got dict"):
         framework.with_policy({}, "c=f16")
 
 
+@pytest.mark.slow
 def test_a_missing_framework_names_its_extra():
     script = """
 import importlib, sys
@@ -123,8 +125,26 @@ for name in ("flax", "haiku", "equinox"):
         assert f"pip install 'mp-kernels[{extra}]'" in output.stdout, output.stderr
 
 
+@pytest.mark.slow
+def test_linen_works_where_nnx_does_not_import():
+    script = """
+import sys
+sys.modules["flax.nnx"] = None
+import jax, jax.numpy as jnp
+from flax import linen
+from mp_core.flax import with_policy
+model = with_policy(linen.Dense(2), "c=bf16")
+print(jax.eval_shape(lambda: model.init_with_output(jax.random.key(0), jnp.ones(2))[0]).dtype)
+import mp_core.flax.nnx_models  # as loading the pickle of an NNX model does
+"""
+    environment = {"PYTHONPATH": ":".join(sys.path), "JAX_PLATFORMS": "cpu"}
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert output.stdout == "bfloat16\n", output.stderr
+    assert output.stderr.splitlines()[-1].startswith("ImportError: NNX models need flax.nnx, which Flax")
+
+
 def train(params, apply, batches, scaled):
-    """The last steps' loss. Between f32 and f16 this script differs in the two lines that ask `scaled`."""
+    """Returns the loss of the last steps. Only the two lines that test `scaled` differ for f16."""
     tx = optax.adam(5e-3)
     tx = mpo.loss_scaled(tx, mp.DynamicLossScale()) if scaled else tx
 
@@ -144,7 +164,6 @@ def train(params, apply, batches, scaled):
 
 
 @pytest.mark.slow
-@every_framework
 def test_trains_in_f16(framework):
     text = np.frombuffer(" ".join(" ".join(topics.values()).split()).encode("ascii", "ignore"), np.uint8)
     frequencies = np.bincount(text, minlength=VOCAB) / text.size

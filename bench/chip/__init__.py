@@ -1,0 +1,1 @@
+"""`python -m bench chip`: check, time and tune the kernels on a real accelerator, within a time limit."""

@@ -1,0 +1,1 @@
+"""The kernel backends: where each one runs, and the helpers that its kernels share."""

@@ -1,0 +1,229 @@
+"""Works out from an op's labels how its operands and results are split over a mesh."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
+
+from mp_kernels.core.labels import Axes, Labels, Reduction
+from mp_kernels.core.op import Avals, Contraction, Op, ShardedResults
+
+# For each dimension of an array, the mesh axes that split it.
+Spec = tuple[Axes, ...]
+# A proposal to split a label over some mesh axes.
+Split = tuple[str, Axes]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """How one op is spread over a mesh. It implements `op.Shards`.
+
+    Attributes:
+        operands: How each operand is split while the op runs.
+        results: How each result is split afterwards.
+        partial: For each result, the mesh axes along which devices hold partial values.
+        scattered: For each result, which of those mesh axes split each dimension after a reduce-scatter.
+        reductions: How each result's partial values combine.
+        mesh_shape: The size of each mesh axis.
+    """
+
+    operands: Mapping[str, Spec]
+    results: Mapping[str, Spec]
+    partial: Mapping[str, Axes]
+    scattered: Mapping[str, Spec]
+    reductions: Mapping[str, Reduction]
+    mesh_shape: Mapping[str, int]
+
+    def axes(self, result: str) -> Axes:
+        return self.partial[result]
+
+    def splitting(self, operand: str, axis: int) -> Axes:
+        return self.operands[operand][axis]
+
+    def copies(self, operand: str, result: str) -> int:
+        own = {axis for entry in self.operands[operand] for axis in entry}
+        return device_count([axis for axis in self.partial[result] if axis not in own], self.mesh_shape)
+
+    def combine(self, value: jax.Array, result: str) -> jax.Array:
+        remaining = self.partial[result]
+        for dimension, axes in enumerate(self.scattered[result]):
+            if axes:
+                value = lax.psum_scatter(value, axes, scatter_dimension=dimension, tiled=True)
+                remaining = tuple(axis for axis in remaining if axis not in axes)
+        if not remaining:
+            return value
+        match self.reductions[result]:
+            case Reduction.SUM:
+                return lax.psum(value, remaining)
+            case Reduction.MAX:
+                return lax.pmax(value, remaining)
+            case Reduction.AND:
+                return lax.pmin(value.astype(jnp.int32), remaining).astype(value.dtype)
+
+    def shard_types(self, avals: Avals) -> dict[str, jax.ShapeDtypeStruct]:
+        """The types of one device's operands."""
+
+        def shard(aval: Any, spec: Spec) -> jax.ShapeDtypeStruct:
+            sizes = zip(aval.shape, spec, strict=True)
+            shape = tuple(size // device_count(axes, self.mesh_shape) for size, axes in sizes)
+            return jax.ShapeDtypeStruct(shape, aval.dtype)
+
+        return {name: shard(avals[name], spec) for name, spec in self.operands.items()}
+
+
+def plan(
+    op: Op,
+    avals: Avals,
+    mesh_shape: Mapping[str, int],
+    wanted: Mapping[str, PartitionSpec],
+    *,
+    for_kernel: bool = True,
+) -> Plan:
+    """Assigns mesh axes to labels so that as much data as possible stays where it is.
+
+    `wanted` holds the shardings that some of the results should have. With `for_kernel=False`, any label may
+    be split, as XLA would split it.
+    """
+    labels = op.labels()
+    sizes = labels.label_sizes(avals)
+    forbidden = set(labels.never_split() if for_kernel else ())
+    # No array can use one mesh axis for two of its dimensions.
+    mesh_axes_in_use: dict[str, list[set[str]]] = {}
+    for array_labels in (*labels.operands.values(), *labels.results.values()):
+        in_use: set[str] = set()
+        for label in array_labels:
+            mesh_axes_in_use.setdefault(label, []).append(in_use)
+    split: dict[str, Axes] = {}
+    for label, axes in _proposed_splits(op, labels, avals, wanted):
+        free = all(in_use.isdisjoint(axes) for in_use in mesh_axes_in_use[label])
+        divides = sizes[label] % device_count(axes, mesh_shape) == 0
+        if label not in split and label not in forbidden and free and divides:
+            split[label] = axes
+            for in_use in mesh_axes_in_use[label]:
+                in_use.update(axes)
+
+    def scatter_axes(label: str, goal: Axes, partial: Axes) -> Axes:
+        """The mesh axes that a reduce-scatter can add to this label's split, to reach `goal`."""
+        have = split.get(label, ())
+        more = goal[len(have) :]
+        reachable = goal[: len(have)] == have and set(more) <= set(partial)
+        return more if reachable and sizes[label] % device_count(goal, mesh_shape) == 0 else ()
+
+    can_scatter = isinstance(op, Contraction) and op.can_reduce_scatter()
+    results, partial, scattered = {}, {}, {}
+    for name, own in labels.results.items():
+        partial[name] = tuple(
+            dict.fromkeys(a for label in labels.reduced(name) for a in split.get(label, ()))
+        )
+        goals = spec_of(wanted[name] if can_scatter and name in wanted else PartitionSpec(), len(own))
+        scattered[name] = tuple(scatter_axes(*pair, partial[name]) for pair in zip(own, goals, strict=True))
+        results[name] = tuple(split.get(a, ()) + more for a, more in zip(own, scattered[name], strict=True))
+    operands = {name: tuple(split.get(label, ()) for label in own) for name, own in labels.operands.items()}
+    return Plan(operands, results, partial, scattered, labels.reductions, mesh_shape)
+
+
+def _proposed_splits(
+    op: Op, labels: Labels, avals: Avals, wanted: Mapping[str, PartitionSpec]
+) -> list[Split]:
+    """The splits that the operands have and that the results should have, the cheapest to keep first."""
+    in_results = {label for own in labels.results.values() for label in own}
+    goals = [split for name, spec in wanted.items() for split in splits_of(labels.results[name], spec)]
+    with_sizes = [
+        (split, avals[name].size)
+        for name, own in labels.operands.items()
+        for split in splits_of(own, avals[name].sharding.spec)
+    ]
+    present = [split for split, _ in with_sizes]
+    free_of_cost = [split for split in goals if split in present]
+    free_of_cost += [split for split in present if split[0] in in_results]
+    if not isinstance(op, Contraction):
+        return free_of_cost + present
+    # If only one factor is split along the contraction, gathering that factor can move less data than
+    # summing partial products, because an all-reduce moves its array twice.
+    sizes = labels.label_sizes(avals)
+    result_size = math.prod(sizes[label] for label in in_results)
+    worth_keeping = [
+        split for split, size in with_sizes if present.count(split) > 1 or size > 2 * result_size
+    ]
+    return free_of_cost + worth_keeping + goals
+
+
+def splits_of(labels: Axes, spec: PartitionSpec) -> list[Split]:
+    """The labels that `spec` splits, each with its mesh axes."""
+    return [(label, axes) for label, axes in zip(labels, spec_of(spec, len(labels)), strict=True) if axes]
+
+
+def wanted_specs(op: Op) -> dict[str, PartitionSpec]:
+    """The shardings that the caller has named for the op's results."""
+    spec = op.result_spec() if isinstance(op, ShardedResults) else None
+    return {} if spec is None else dict.fromkeys(op.out_dtypes, spec)
+
+
+def mesh_of(avals: Iterable[Any]) -> AbstractMesh:
+    """The mesh of the first type that has one, or else the ambient mesh."""
+    meshes = (aval.sharding.mesh for aval in avals)
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def result_types(op: Op, avals: Avals) -> dict[str, jax.core.ShapedArray]:
+    """The results' types, with the sharding and the varying mesh axes that jnp would give them."""
+    labels, mesh = op.labels(), mesh_of(avals.values())
+    sizes = labels.label_sizes(avals)
+    specs = dict.fromkeys(labels.results, PartitionSpec())
+    if mesh.explicit_axes:
+        wanted = wanted_specs(op)
+        planned = plan(op, avals, mesh.shape, wanted, for_kernel=False).results
+        specs = {name: partition_spec(spec) for name, spec in planned.items()} | wanted
+    return {
+        name: jax.core.ShapedArray(
+            tuple(sizes[label] for label in own),
+            op.out_dtypes[name],
+            sharding=NamedSharding(mesh, specs[name]),
+            manual_axis_type=ManualAxisType(varying=varying_axes(avals[s] for s in labels.sources_of(name))),
+        )
+        for name, own in labels.results.items()
+    }
+
+
+def explicit_spec(aval: Any) -> PartitionSpec | None:
+    """The type's partition spec, or None if its mesh has no Explicit axes."""
+    return aval.sharding.spec if aval.sharding.mesh.explicit_axes else None
+
+
+def reshard_to_broadcast(value: jax.Array, other: Any) -> jax.Array:
+    """Reshards `value` so that it broadcasts against an array of the type `other`."""
+    if explicit_spec(other) is None:
+        return value
+    entries = zip(spec_of(other.sharding.spec, other.ndim), value.shape, other.shape, strict=True)
+    spec = partition_spec(tuple(axes if size == full else () for axes, size, full in entries))
+    return jax.sharding.reshard(value, NamedSharding(other.sharding.mesh, spec))
+
+
+def broadcast_like(value: jax.Array, other: Any) -> jax.Array:
+    """Broadcasts `value` to the shape and the sharding of the type `other`."""
+    sharding = None if explicit_spec(other) is None else other.sharding
+    return jnp.broadcast_to(reshard_to_broadcast(value, other), other.shape, out_sharding=sharding)
+
+
+def spec_of(spec: PartitionSpec, rank: int) -> Spec:
+    entries = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec.partitions]
+    return (*entries, *[()] * (rank - len(entries)))
+
+
+def partition_spec(spec: Spec) -> PartitionSpec:
+    return PartitionSpec(*[axes or None for axes in spec])
+
+
+def device_count(axes: Sequence[str], mesh_shape: Mapping[str, int]) -> int:
+    return math.prod(mesh_shape[axis] for axis in axes)
+
+
+def varying_axes(avals: Iterable[Any]) -> frozenset[Any]:
+    """Inside `shard_map`, the mesh axes along which any of these values differs between devices."""
+    return functools.reduce(frozenset.union, (aval.manual_axis_type.varying for aval in avals), frozenset())

@@ -1,1 +1,0 @@
-"""Frozen tile configs and pure heuristics, one module for each backend. None imports Pallas."""

@@ -1,0 +1,1 @@
+"""Softmax attention, on cuDNN where it can be and otherwise in blocks of queries."""

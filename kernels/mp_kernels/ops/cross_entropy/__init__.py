@@ -1,0 +1,1 @@
+"""The softmax cross-entropy of a product, in chunks of tokens."""

@@ -1,0 +1,1 @@
+"""The elementwise step of a gated MLP."""

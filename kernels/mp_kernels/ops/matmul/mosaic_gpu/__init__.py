@@ -1,0 +1,1 @@
+"""The Mosaic GPU kernels for matrix products, and the choice of their tiles."""

@@ -1,0 +1,59 @@
+"""What the Mosaic GPU matmul kernels share: result types, the order of tiles, and the layout of blocks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from mp_kernels.backends.mosaic_gpu.common import divide
+from mp_kernels.ops.matmul.problem import MatmulProblem
+
+
+def result_dtypes(problem: MatmulProblem) -> list[np.dtype]:
+    """The dtype of the product and, if it is saved, that of the activation's derivative."""
+    return [problem.out_dtype, problem.dtype] if problem.with_slope else [problem.out_dtype]
+
+
+def stored(transposed: bool, rows: Any, columns: Any) -> tuple[Any, Any]:
+    """A matrix's two sizes or indices, in the order in which its axes are stored."""
+    return (columns, rows) if transposed else (rows, columns)
+
+
+def swizzle_transforms(columns: int, dtype: np.dtype) -> tuple[Any, Any]:
+    """The layout in shared memory that lets a block of this width be accessed without bank conflicts."""
+    swizzle = min(128, columns * dtype.itemsize)
+    tiled = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
+    return tiled, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
+
+
+def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    return plgpu.SMEM(shape, dtype, transforms=swizzle_transforms(shape[-1], dtype))
+
+
+def tile_position(index: jax.Array, tiles_m: int, tiles_n: int, band_rows: int) -> tuple[jax.Array, ...]:
+    """The batch index, row and column of the `index`-th tile, counted in tiles.
+
+    Tiles are numbered down the columns of one band of rows after another, so that tiles which are computed
+    at the same time share operands in the L2 cache.
+    """
+    batch, index = divide(index, tiles_m * tiles_n)
+    band, index = divide(index, band_rows * tiles_n)
+    height = jnp.minimum(tiles_m - band * band_rows, band_rows)
+    return batch, band * band_rows + lax.rem(index, height), lax.div(index, height)
+
+
+def for_each_part(
+    parts: Sequence[jax.Array], count: Any, store_part: Callable[[jax.Array, jax.Array], None]
+) -> None:
+    """Calls `store_part(i, parts[i])` for the first `count` parts of an accumulator.
+
+    The loop is in the kernel and not in Python. If it were unrolled, the assembler would interleave the
+    activations of several parts and spill registers.
+    """
+    branches = [lambda part=part: part for part in parts]
+    pl.loop(0, count)(lambda i: store_part(i, lax.switch(i, branches)))

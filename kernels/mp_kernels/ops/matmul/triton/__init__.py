@@ -1,0 +1,1 @@
+"""The Triton kernels for matrix products, and the choice of their tiles."""

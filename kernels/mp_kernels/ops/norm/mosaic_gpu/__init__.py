@@ -1,0 +1,1 @@
+"""The Mosaic GPU kernels for norms, and the choice of their tiles."""

@@ -1,0 +1,1 @@
+"""The Triton kernels for norms, and the choice of their tiles."""

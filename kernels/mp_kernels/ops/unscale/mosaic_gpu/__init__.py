@@ -1,0 +1,1 @@
+"""The Mosaic GPU kernels for gradient trees, and the choice of their tiles."""

@@ -1,0 +1,1 @@
+"""The Triton kernels for gradient trees, and the choice of their tiles."""

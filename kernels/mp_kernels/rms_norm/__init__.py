@@ -1,1 +1,0 @@
-"""RMSNorm computed in f32, with or without a residual sum before it."""

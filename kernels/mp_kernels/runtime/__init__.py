@@ -1,0 +1,1 @@
+"""Runs any op: the JAX primitive, the choice of backend, partitioning and tuning."""

@@ -1,0 +1,246 @@
+"""Chooses the backend and the tiles for an op. It decides from facts, and never by trying to compile."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+
+from mp_kernels import compat
+from mp_kernels.backends.table import BACKENDS, Backend
+from mp_kernels.core.chips import CHIPS, Chip
+from mp_kernels.core.errors import Refusal, describe
+from mp_kernels.core.family import Family, Problem
+from mp_kernels.core.op import Avals, Composite, KernelOp, Named, Op, TreeOp
+from mp_kernels.runtime.tuning import cache
+
+# Kernels index with int32.
+_TOO_MANY_ELEMENTS = 2**31
+_NO_KERNEL = Refusal("has no kernel for this op")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The backend that the caller asked for. The ops of the backward pass inherit it.
+
+    Attributes:
+        backend: "auto", "jnp" or a key of `BACKENDS`.
+        required: True to raise if that backend cannot run the op, and False to fall back to jnp.
+        interpret: True to run the kernel in Pallas's interpreter.
+        tiles: The tiles to use in place of the default ones. Only `autotune` sets them.
+    """
+
+    backend: str = "auto"
+    required: bool = False
+    interpret: bool = False
+    tiles: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where an op is being compiled.
+
+    Attributes:
+        chip: The target chip.
+        auto_axes: True if XLA will decide how the operands are split between several devices.
+        partly_manual: True inside a `shard_map` that leaves some mesh axes to XLA.
+        must_gather: The name of an operand that is split along an axis that a kernel must see in full.
+        exporting: True under `jax.export`.
+    """
+
+    chip: Chip
+    auto_axes: bool = False
+    partly_manual: bool = False
+    must_gather: str | None = None
+    exporting: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """The chosen backend with the reason that `explain` prints, and for a kernel, what to launch."""
+
+    backend: str
+    reason: str
+    problem: Any = None
+    tiles: Any = None
+    leaves: tuple[str, ...] = ()  # For a pytree op, the leaves that the kernel accepted.
+
+
+def choose(op: Op, avals: Avals, request: Request, site: Site) -> Choice:
+    """Chooses a backend for one device's operands, or raises `UnsupportedError` if a required one refuses."""
+    if request.backend == "jnp":
+        return Choice("jnp", "asked for")
+    if not isinstance(op, KernelOp | TreeOp):
+        return Choice("jnp", "this op has no kernel")
+    if is_empty(op, avals):
+        return Choice("jnp", "empty arrays need no kernel")
+    # Naming the Pallas backend of a whole program should not take a vendor's library away from its attention.
+    has_pallas = any(BACKENDS[name].is_pallas for name in op.family.modules)
+    is_foreign = not (has_pallas or request.required or request.backend in op.family.modules)
+    if request.backend == "auto" or is_foreign:
+        return _choose_auto(op, avals, site)
+    outcome = _try_backend(op, avals, request, site, "asked for")
+    if isinstance(outcome, Choice):
+        return outcome
+    # A pytree op computes refused leaves in jnp, even if that turns out to be all of them.
+    if request.required and not (outcome.about_operands and isinstance(op, TreeOp)):
+        raise outcome.error(op.name, request.backend)
+    return Choice("jnp", f"{request.backend} {outcome.reason}")
+
+
+def check_at_call(op: Op, avals: Avals, request: Request) -> None:
+    """Raises the refusals that hold on every chip and mesh, so that the traceback points at the call."""
+    if not request.required or request.backend not in BACKENDS or isinstance(op, Composite):
+        return
+    if not isinstance(op, KernelOp | TreeOp) or request.backend not in op.family.modules:
+        raise _NO_KERNEL.error(op.name, request.backend)
+    if isinstance(op, KernelOp) and not is_empty(op, avals):
+        backend = BACKENDS[request.backend]
+        if refusal := backend.version_refusal() or _dtype_refusal(op.family, backend, op.problem(avals)):
+            raise _with_operands(refusal, avals).error(op.name, request.backend)
+
+
+def run(op: Op, choice: Choice, request: Request, args: Named) -> Named:
+    """Traces the chosen kernel."""
+    assert isinstance(op, KernelOp | TreeOp)
+    kernels = op.family.kernels(choice.backend)
+    launch = functools.partial(kernels.run, choice.problem, choice.tiles, interpret=request.interpret)
+    return op.in_kernel(launch, choice.leaves, args) if isinstance(op, TreeOp) else op.in_kernel(launch, args)
+
+
+def whole_problem(op: KernelOp | TreeOp, avals: Avals) -> Problem:
+    """The problem for all of the operands. Timings are stored under it."""
+    return op.problem(avals, op.leaves) if isinstance(op, TreeOp) else op.problem(avals)
+
+
+def is_empty(op: KernelOp | TreeOp, avals: Avals) -> bool:
+    return isinstance(op, KernelOp) and any(aval.size == 0 for aval in avals.values())
+
+
+def _choose_auto(op: KernelOp | TreeOp, avals: Avals, site: Site) -> Choice:
+    chip = site.chip
+    if _has_symbolic_shape(avals):
+        return Choice("jnp", "kernels need concrete shapes")
+    if site.exporting:
+        return Choice("jnp", "an exported program with kernels would not be portable")
+    if site.auto_axes:
+        # A kernel would need `custom_partitioning`. That defeats the persistent compilation cache, can add
+        # all-gathers, and fails in a program that has two meshes. No single-device timing outweighs those.
+        return Choice("jnp", "XLA partitions its own code better over Auto mesh axes")
+    problem = whole_problem(op, avals)
+    if (winner := cache.lookup(chip, op.name, problem)) is not None:
+        if winner.backend == "jnp":
+            return Choice("jnp", "tuned: XLA was the fastest")
+        if winner.backend in BACKENDS:
+            outcome = _try_backend(
+                op, avals, Request(winner.backend), site, "tuned: the fastest", winner.tiles
+            )
+            if isinstance(outcome, Choice):
+                return outcome
+    if chip.platform not in ("cuda", "tpu"):
+        return Choice("jnp", f"no kernel runs on {chip.name}")
+    if chip.name not in CHIPS:
+        return Choice("jnp", f"untuned, and no kernel is known to beat XLA on {chip.name}")
+    reasons = []
+    for backend in op.family.defaults(op.name, problem, chip):
+        outcome = _try_backend(op, avals, Request(backend), site, f"the default on {chip.name}")
+        if isinstance(outcome, Choice):
+            return outcome
+        reasons.append(f"{backend} {outcome.reason}")
+    return Choice("jnp", "; ".join(reasons) or f"untuned, and XLA's own code is as good on {chip.name}")
+
+
+def _try_backend(
+    op: KernelOp | TreeOp, avals: Avals, request: Request, site: Site, reason: str, tuned_tiles: Any = None
+) -> Choice | Refusal:
+    backend, chip = BACKENDS[request.backend], site.chip
+    if backend.name not in op.family.modules:
+        return _NO_KERNEL
+    if isinstance(op, KernelOp) and (refusal := op.refusal_of_all_kernels()):
+        return refusal
+    if request.interpret and not backend.is_pallas:
+        return Refusal("has no interpreter")
+    if request.interpret:
+        reason += ", interpreted"
+        chip = backend.model_chip if backend.chip_refusal(chip) else chip
+    if (
+        refusal := backend.chip_refusal(chip)
+        or backend.version_refusal()
+        or _mesh_refusal(backend, request, site)
+    ):
+        return refusal
+    if _has_symbolic_shape(avals):
+        return Refusal("needs concrete shapes")
+
+    refusal_of = functools.cache(functools.partial(_problem_refusal, op.family, backend, chip))
+    leaves: tuple[str, ...] = ()
+    if isinstance(op, TreeOp):
+        refusals = {leaf: refusal_of(op.problem(avals, [leaf])) for leaf in op.leaves}
+        leaves = tuple(leaf for leaf in op.leaves if refusals[leaf] is None)
+        if refusal := next(filter(None, refusals.values()), None):
+            if not leaves:
+                return refusal
+            refused = len(refusals) - len(leaves)
+            reason += f"; {refused} of {len(refusals)} leaves go to jnp ({backend.name} {refusal.reason})"
+        problem = op.problem(avals, leaves)
+    elif refusal := refusal_of(problem := op.problem(avals)):
+        return _with_operands(refusal, avals)
+
+    kernels = op.family.kernels(backend.name)
+    candidates = kernels.candidates(problem, chip)
+    # Stored tiles are used only if they are still candidates, because only candidates are tested.
+    tiles = request.tiles or next((c for c in candidates if _is_stored(c, tuned_tiles)), candidates[0])
+    if hasattr(kernels, "padding") and (padding := kernels.padding(problem, tiles)):
+        reason += f"; {padding}"
+    return Choice(backend.name, reason, problem, tiles, leaves)
+
+
+def _is_stored(tiles: Any, stored: Any) -> bool:
+    """A field that was added after the tiles were stored is taken to have its default value."""
+    defaults = {field.name: field.default for field in dataclasses.fields(tiles)}
+    return isinstance(stored, dict) and dataclasses.asdict(tiles) == defaults | stored
+
+
+def _mesh_refusal(backend: Backend, request: Request, site: Site) -> Refusal | None:
+    if site.auto_axes and (site.partly_manual or not backend.takes_auto_axes):
+        where = " in a partly manual shard_map" if backend.takes_auto_axes else ""
+        remedy = "Explicit axes or a shard_map over every axis"
+        return Refusal(f"can't be split over Auto mesh axes{where}", remedy)
+    if site.auto_axes and not compat.CAN_REQUIRE_DEVICES:
+        return Refusal(f"can't be split over Auto mesh axes in JAX {jax.__version__}", "Explicit axes")
+    if site.must_gather and not request.required:
+        return Refusal(
+            f"would have to gather {site.must_gather}, whose feature axis is split between devices"
+        )
+    return None
+
+
+def _problem_refusal(family: Family, backend: Backend, chip: Chip, problem: Problem) -> Refusal | None:
+    if refusal := _dtype_refusal(family, backend, problem):
+        return refusal
+    sizes = [math.prod(shape) for shape in problem.array_shapes()]
+    if 0 in sizes:
+        return Refusal("is not needed for an empty array", about_operands=True)
+    if max(sizes) >= _TOO_MANY_ELEMENTS:
+        return Refusal("takes arrays of under 2³¹ elements", "smaller shards", about_operands=True)
+    reason = family.kernels(backend.name).refusal(problem, chip)
+    return Refusal(reason, about_operands=True) if reason else None
+
+
+def _dtype_refusal(family: Family, backend: Backend, problem: Problem) -> Refusal | None:
+    for dtype in problem.array_dtypes():
+        if dtype not in backend.dtypes:
+            return Refusal(f"has no {dtype}", "bfloat16", about_operands=True)
+    return family.dtype_refusal(problem, backend.dtypes)
+
+
+def _has_symbolic_shape(avals: Avals) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for aval in avals.values() for size in aval.shape)
+
+
+def _with_operands(refusal: Refusal, avals: Avals) -> Refusal:
+    if not refusal.about_operands:
+        return refusal
+    operands = ", ".join(f"{name} is {describe(aval)}" for name, aval in avals.items())
+    return dataclasses.replace(refusal, reason=f"{refusal.reason} ({operands})")

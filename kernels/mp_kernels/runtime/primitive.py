@@ -1,0 +1,187 @@
+"""The JAX primitive behind every op, with its rules for autodiff, batching and rematerialization.
+
+The primitive has two parameters: the op and the backend request. No kernel is traced until the primitive is
+lowered, because only then are the chip and the mesh known.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.ad_checkpoint
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Primitive, Var
+from jax.extend.core.primitives import dot_general_p
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from mp_kernels import compat
+from mp_kernels.backends.table import BACKENDS
+from mp_kernels.core import sharding
+from mp_kernels.core.errors import Refusal
+from mp_kernels.core.op import (
+    Arrays,
+    Batchable,
+    Call,
+    Contraction,
+    CustomJvp,
+    CustomTranspose,
+    Named,
+    Op,
+    TreeOp,
+    reference_jvp,
+    reference_transpose,
+    typed_reference,
+)
+from mp_kernels.runtime import dispatch, lowering, partition
+from mp_kernels.runtime.dispatch import Request
+
+
+def call(op: Op, request: Request, args: Named) -> Named:
+    """Applies an op to its operands, and returns its results by name."""
+    dispatch.check_at_call(op, args, request)
+    return _apply(op, request, args)
+
+
+def _apply(op: Op, request: Request, args: Named) -> Named:
+    avals = {name: jax.typeof(arg) for name, arg in args.items()}
+    if partition.has_unreduced_types(op, avals):
+        if request.required and request.backend in BACKENDS:
+            refusal = Refusal("takes no unreduced or reduced shardings", "jax.reshard on the operands first")
+            raise refusal.error(op.name, request.backend)
+        return typed_reference(op, args)
+    labels, args = op.labels(), partition.match_varying_axes(op, args)
+    results = _bind(op, request, *(args[name] for name in labels.operands))
+    return dict(zip(labels.results, results, strict=True))
+
+
+def is_op(eqn: JaxprEqn) -> bool:
+    """Whether an equation applies one of our ops. Its parameters are then `op` and `request`."""
+    return eqn.primitive in _PRIMITIVES.values()
+
+
+def by_name(op: Op, operands: Sequence[Any]) -> dict[str, Any]:
+    """Names the positional operands of an equation."""
+    return dict(zip(op.labels().operands, operands, strict=True))
+
+
+def _bind(op: Op, request: Request, *args: jax.Array) -> Arrays:
+    needs_devices = False
+    if request.backend in BACKENDS and BACKENDS[request.backend].takes_auto_axes:
+        mesh = sharding.mesh_of(map(jax.typeof, args))
+        device = mesh.abstract_device
+        may_run = request.interpret or (mesh.empty if device is None else device.platform == "gpu")
+        needs_devices = may_run and (mesh.empty or bool(mesh.auto_axes))
+    return _PRIMITIVES[needs_devices, isinstance(op, TreeOp)].bind(*args, op=op, request=request)
+
+
+def inheriting(request: Request) -> Call:
+    """Applies the ops that derivative rules and composite ops create. One without a kernel runs in jnp."""
+    return lambda op, args: _apply(op, request, args)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compiled(op: Op, request: Request) -> Callable[..., Arrays]:
+    return compat.jit_for_primitive(lambda *args: _bind(op, request, *args), op.name)
+
+
+def _impl(*args: jax.Array, op: Op, request: Request) -> Arrays:
+    with jax.disable_jit(False):
+        return _compiled(op, request)(*args)
+
+
+def _abstract_eval(*avals: Any, op: Op, request: Request) -> list[Any]:
+    return list(sharding.result_types(op, by_name(op, avals)).values())
+
+
+def _jvp(primals: Arrays, tangents: Sequence[Any], *, op: Op, request: Request) -> Any:
+    nonzero = {name: t for name, t in by_name(op, tangents).items() if type(t) is not ad.Zero}
+    rule = op.jvp if isinstance(op, CustomJvp) else functools.partial(reference_jvp, op)
+    results, out = rule(inheriting(request), by_name(op, primals), nonzero)
+    names = op.labels().results
+    return [results[name] for name in names], [
+        out[name] if name in out else ad.Zero(jax.typeof(results[name]).to_tangent_aval()) for name in names
+    ]
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, op: Op, request: Request) -> list[Any]:
+    named, results = by_name(op, args), zip(op.labels().results, cotangents, strict=True)
+    nonzero = {name: cotangent for name, cotangent in results if type(cotangent) is not ad.Zero}
+    if not nonzero:
+        return [None] * len(args)
+    linear = {name: arg.aval for name, arg in named.items() if ad.is_undefined_primal(arg)}
+    known = {name: arg for name, arg in named.items() if name not in linear}
+    if isinstance(op, CustomTranspose):
+        out = op.transpose(inheriting(request), nonzero, known, linear)
+    else:
+        out = reference_transpose(op, nonzero, known, linear)
+    return [_sharded_like(out[name], linear[name]) if name in out else None for name in named]
+
+
+def _sharded_like(cotangent: jax.Array, operand: Any) -> jax.Array:
+    if jax.typeof(cotangent).sharding.spec == operand.sharding.spec:
+        return cotangent
+    return jax.sharding.reshard(cotangent, operand.sharding)
+
+
+def _batch(axis: Any, args: Arrays, dims: Sequence[int | None], *, op: Op, request: Request) -> Any:
+    names, named = op.labels().results, by_name(op, args)
+    mapped = {name: dim for name, dim in by_name(op, dims).items() if dim is not None}
+    if not mapped:
+        return _bind(op, request, *args), [None] * len(names)
+    if isinstance(op, Batchable):
+        batched_op, needs_axis = op.batched(mapped, axis.explicit_mesh_axis)
+        for name in needs_axis:
+            if name in mapped:
+                named[name] = jnp.moveaxis(named[name], mapped[name], 0)
+            else:
+                named[name] = jax.lax.broadcast(named[name], (axis.size,))
+        results = _apply(batched_op, request, named)
+    else:
+        results = jax.vmap(lambda *xs: typed_reference(op, by_name(op, xs)), tuple(dims))(*args)
+    return [results[name] for name in names], [0] * len(names)
+
+
+def _save_or_recompute(
+    policy: Callable[..., Any], unknown: Sequence[bool], recomputed: Sequence[bool], eqn: JaxprEqn
+) -> tuple[Any, ...]:
+    """What `jax.checkpoint` does with any equation, except that its policy sees our products as dots."""
+    no, yes = [False] * len(eqn.outvars), [True] * len(eqn.outvars)
+    needed = [v for v, have in zip(eqn.invars, recomputed, strict=True) if isinstance(v, Var) and not have]
+    if any(unknown):
+        return None, eqn, yes, yes, needed
+    op, avals = eqn.params["op"], [v.aval for v in eqn.invars]
+    if isinstance(op, Contraction):
+        unset = dict.fromkeys(("precision", "preferred_element_type", "out_sharding"))
+        verdict = policy(dot_general_p, *avals[:2], dimension_numbers=op.dimension_numbers(), **unset)
+    else:
+        verdict = policy(eqn.primitive, *avals, **eqn.params)
+    if verdict is True or verdict is jax.ad_checkpoint.Saveable:
+        return eqn, None, no, no, []
+    return eqn, eqn, no, yes, needed
+
+
+def _define(needs_devices: bool, for_trees: bool) -> Primitive:
+    primitive = Primitive("mp_op" + "_tree" * for_trees + "_auto" * needs_devices)
+    primitive.multiple_results = True
+    primitive.def_impl(_impl)
+    primitive.def_abstract_eval(_abstract_eval)
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = _transpose
+    batching.fancy_primitive_batchers[primitive] = _batch
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = _save_or_recompute
+    mlir.register_lowering(primitive, functools.partial(lowering.lower, inheriting), cacheable=not for_trees)
+    if needs_devices:
+        compat.require_devices_for_lowering(primitive)
+    return primitive
+
+
+# The same rules are registered for four primitives, because JAX has two settings that belong to a primitive
+# and not to an equation:
+#
+# - `custom_partitioning` needs the real devices during lowering. A program whose primitives ask for them can
+#   have only one mesh and cannot be lowered for an abstract mesh, so only a named GPU backend asks.
+# - A cached lowering keeps deep models quick to compile, but it cannot see where its operands come from.
+#   Pytree ops need to see that, to find donated buffers and casts.
+_PRIMITIVES = {key: _define(*key) for key in itertools.product((False, True), repeat=2)}

@@ -1,0 +1,1 @@
+"""Tools that look at the ops inside a function: `explain` and `autotune`."""

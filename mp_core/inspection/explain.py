@@ -1,0 +1,134 @@
+"""`explain`."""
+
+import collections
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn
+
+from mp_core.casting.remarks import collecting
+from mp_core.inspection import program
+from mp_core.inspection.tables import aligned
+from mp_kernels.core import chips
+from mp_kernels.core.errors import describe
+from mp_kernels.core.op import cast_operands
+from mp_kernels.runtime import dispatch
+from mp_kernels.runtime.primitive import is_op
+
+Target: TypeAlias = Literal["a100", "h100", "b200", "v4", "v5e", "v5p", "v6e", "v7x"]
+
+_MOST_TYPES_SHOWN = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One op or dot: its name, its backend and the reason, its types, its tiles and its source line."""
+
+    op: str
+    backend: str
+    reason: str
+    operands: str
+    results: str
+    tiles: str
+    source: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """One row for each op, in program order. It prints as a table in which equal rows are merged."""
+
+    target: str
+    rows: tuple[Row, ...]
+
+    def __repr__(self) -> str:
+        if not self.rows:
+            return f"No ops or dots, on {self.target}."
+        columns = ("op", "backend", "operands", "results", "tiles", "reason", "source")
+        lines = [("n", *columns)] + [
+            (str(count), *(getattr(row, column) for column in columns))
+            for row, count in collections.Counter(self.rows).items()
+        ]
+        return f"On {self.target}:\n{aligned(lines)}"
+
+
+def explain(fn: Callable[..., Any], *args: Any, target: Target | None = None) -> Report:
+    """Reports which backend each op in `fn` would use and why, and which dots bypass this library.
+
+    Args:
+        fn: The function to examine. It is traced, but not run.
+        *args: Its arguments. Arrays may be replaced by `jax.ShapeDtypeStruct`s, and shardings are read from
+            their types. Arguments that are not arrays are static.
+        target: The chip to report on, which does not have to be present. The default is the default device.
+
+    Returns:
+        A report that prints as a table. Each of its `rows` has an `op`, a `backend` and a `reason`. The ops
+        of the backward pass end in "_bwd", and a dot that bypasses this library has the backend "xla".
+        Rows whose op is "near miss" come last, and say why `autocast` left a norm or attention unfused.
+
+    Raises:
+        ValueError: If the target is unknown.
+        UnsupportedError: If an op's `backend=` names a backend that cannot run it on the target.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import mp_core as mp
+        >>> x = jnp.ones((8, 128))
+        >>> report = mp.explain(lambda x: mp.rms_norm(x) @ x.T, x, target="v5e")
+        >>> [(row.op, row.backend) for row in report.rows]
+        [('rms_norm', 'mosaic_tpu'), ('dot_general', 'xla')]
+    """
+    if target is not None and target not in chips.CHIPS:
+        raise ValueError(f"explain: target must be None or one of {tuple(chips.CHIPS)}, not {target!r}.")
+    chip = chips.CHIPS[target] if target else chips.of_device(program.default_device())
+    with collecting() as remarks:
+        equations = program.equations(fn, args, chip)
+    rows = [
+        _op_row(eqn, chip) if is_op(eqn) else _dot_row(eqn)
+        for eqn in equations
+        if is_op(eqn) or eqn.primitive.name in ("dot_general", "ragged_dot_general")
+    ]
+    rows += [
+        _row(eqn, op, "xla", reason, [v.aval for v in eqn.invars[:1]], "") for eqn, op, reason in remarks
+    ]
+    return Report(chip.name, tuple(rows))
+
+
+def _op_row(eqn: JaxprEqn, chip: chips.Chip) -> Row:
+    op, placement = eqn.params["op"], program.placement(eqn, chip)
+    choice = dispatch.choose(placement.op, placement.avals, eqn.params["request"], placement.site)
+    fields = dataclasses.asdict(choice.tiles) if choice.tiles else {}
+    tiles = " ".join(f"{name}={value}" for name, value in fields.items())
+    # A product casts its factors inside the op. The row shows the dtypes that are multiplied.
+    given = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in program.operand_types(eqn).items()}
+    with eqn.ctx.manager:
+        cast = jax.eval_shape(lambda args: cast_operands(op, args), given)
+    reason = "; ".join(filter(None, (op.remark(given, chip), choice.reason)))
+    return _row(eqn, op.name, choice.backend, reason, [cast[name] for name in given], tiles)
+
+
+def _dot_row(eqn: JaxprEqn) -> Row:
+    operands: list[Any] = [v.aval for v in eqn.invars[:2]]
+    dtypes = " × ".join(str(aval.dtype) for aval in operands)
+    backward = "transpose(" in str(eqn.source_info.name_stack)
+    return _row(
+        eqn,
+        eqn.primitive.name + "_bwd" * backward,
+        "xla",
+        f"bypasses mp_core; runs in {dtypes}",
+        operands,
+        "",
+    )
+
+
+def _row(eqn: JaxprEqn, op: str, backend: str, reason: str, operands: Sequence[Any], tiles: str) -> Row:
+    source = source_info_util.summarize(eqn.source_info).rpartition(os.sep)[2]
+    return Row(op, backend, reason, _types(operands), _types([v.aval for v in eqn.outvars]), tiles, source)
+
+
+def _types(avals: Sequence[Any]) -> str:
+    shown = [describe(aval) for aval in avals[:_MOST_TYPES_SHOWN]]
+    return " ".join(shown) + (f" and {len(avals) - len(shown)} more" if len(avals) > len(shown) else "")
