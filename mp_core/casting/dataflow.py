@@ -14,6 +14,7 @@ from mp_core.casting import exemptions, fp8, rules, table
 from mp_core.casting.nesting import bodies, open_jaxpr
 from mp_core.casting.rules import Rule
 from mp_core.casting.table import dtype_of, shape_of, size_of
+from mp_core.casting.uses import Use, body_output_uses, uses_in
 from mp_core.policy import Fp8Refused, Policy
 from mp_core.rules import Path
 from mp_kernels.runtime.primitive import is_op
@@ -53,7 +54,7 @@ class Dataflow:
             in which the result is stored.
         nested: For each equation that autocast reaches inside, the dataflow of each of its `bodies`.
         paths: The parameter paths and scopes of all products, nested ones included, if there are rules.
-        output_uses: Under an fp8 policy, what each output is used for. If that is unknown, for more products.
+        output_uses: What each output is used for. If that is unknown, it is taken to feed more products.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Dataflow:
         policy: Policy,
         rules: Sequence[Rule],
         scope: Path = (),
-        output_uses: tuple[fp8.Use, ...] | None = None,
+        output_uses: tuple[Use, ...] | None = None,
     ) -> None:
         self.body, self.jaxpr, self.inputs = body, open_jaxpr(body), tuple(inputs)
         self.consts = getattr(body, "consts", ())
@@ -72,9 +73,8 @@ class Dataflow:
         self.nested: dict[JaxprEqn, list[Dataflow]] = {}
         self.paths: set[Path] = set()
         self.output_uses = output_uses
-        has_fp8 = any(each.matmul for each in (policy, *(rule.policy for rule in rules)))
-        unknown = (fp8.Use.PRODUCT,) * len(self.jaxpr.outvars)
-        self._uses = fp8.uses_in(self.jaxpr, output_uses or unknown) if has_fp8 else {}
+        unknown = (Use.PRODUCT,) * len(self.jaxpr.outvars)
+        self._uses = uses_in(self.jaxpr, output_uses or unknown)
         self._facts = dict(zip(self.jaxpr.invars, inputs, strict=True))
         for var, const in zip(self.jaxpr.constvars, self.consts, strict=True):
             self._facts[var] = Facts(is_differentiated=compat.is_differentiated(const))
@@ -94,6 +94,9 @@ class Dataflow:
             return self._facts.get(atom, Facts())
         is_real = jnp.issubdtype(dtype_of(atom), jnp.floating) or jnp.issubdtype(dtype_of(atom), jnp.integer)
         return _constant(np.asarray(atom.val)) if is_real and not shape_of(atom) else Facts()
+
+    def use(self, var: Var) -> Use:
+        return self._uses.get(var, Use.NOTHING)
 
     def all_policies(self) -> list[Policy]:
         inner = (policy for flows in self.nested.values() for flow in flows for policy in flow.all_policies())
@@ -120,7 +123,7 @@ class Dataflow:
                 self.policy,
                 self.rules,
                 scope,
-                fp8.body_output_uses(eqn, open_jaxpr(body), self._uses) if self._uses else None,
+                body_output_uses(eqn, open_jaxpr(body), self._uses),
             )
             for body, sources in bodies(eqn)
         ]
@@ -138,8 +141,7 @@ class Dataflow:
             return
         by_rule = rules.winning_policy(self.rules, paths)
         policy = by_rule or self.policy.with_output_dtype(self.policy.compute_dtype)
-        use = self._uses.get(eqn.outvars[0], fp8.Use.NOTHING)
-        if policy.matmul and (reason := fp8.refusal(eqn, use, by_rule is not None)):
+        if policy.matmul and (reason := fp8.refusal(eqn, self.use(eqn.outvars[0]), by_rule is not None)):
             policy = Fp8Refused(policy.param_dtype, policy.compute_dtype, policy.output_dtype, reason=reason)
         traced = dtype_of(eqn.outvars[0])
         if all(traced.itemsize > dtype_of(atom).itemsize for atom in eqn.invars[:2]):

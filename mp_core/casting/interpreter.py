@@ -40,7 +40,7 @@ class Interpreter:
     policy: Policy
     request: Request  # the backend of the enclosing `use_backend`
     precision: str | None  # the enclosing `jax.default_matmul_precision`
-    fuse: bool  # whether to replace norms and attention with our ops
+    fuse: bool  # whether to replace norms and attention with our ops, and to center an output head
     recompute: bool = True  # False where the user's code has chosen what the backward pass keeps
     in_scan: bool = False
 
@@ -60,7 +60,7 @@ class Interpreter:
                 for result in match.results[1:]:
                     del by_equation[result.eqn]
             by_equation = regions.without_dead_steps(by_equation, jaxpr.outvars)
-        steps = products.with_scales_and_casts(by_equation, flow, self.precision)
+        steps = products.with_scales_and_casts(by_equation, flow, self.precision, center_heads=self.fuse)
         if self.recompute:
             # A scan's forward and backward loops are separate, so XLA cannot merge their computations.
             steps = regions.group(steps, jaxpr.outvars, prevent_cse=not self.in_scan)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from mp_core.casting import table
+from mp_core.casting import head, table
 from mp_core.casting.dataflow import Dataflow
 from mp_core.casting.equations import F32, bind, convert, run_product
 from mp_core.casting.regions import Step
@@ -30,7 +30,7 @@ def product_step(eqn: JaxprEqn, policy: Policy, precision: str | None) -> Step:
 
 
 def with_scales_and_casts(
-    steps: Mapping[JaxprEqn, Step], flow: Dataflow, precision: str | None
+    steps: Mapping[JaxprEqn, Step], flow: Dataflow, precision: str | None, center_heads: bool
 ) -> list[Step]:
     """Merges each scale into the product before it, adds the operands' casts, and lists the steps."""
     readers: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
@@ -52,6 +52,9 @@ def with_scales_and_casts(
                 _scaled_product(eqn, flow.products[eqn], precision, chain, flow), casts=step.casts
             )
             placed[chain[-1]].append(step)
+        elif is_product and center_heads and (side := head.weight_side(eqn, flow)) is not None:
+            placed[eqn] = head.centered_steps(step, eqn, side)
+            step = placed[eqn][0]
         for i, dtype in step.casts.items():
             # An activation is cast by the region that computes it, so that it and its cotangent reach memory
             # in half precision. A weight is cast inside the product, which writes its gradient unrounded.

@@ -13,13 +13,14 @@ import numpy as np
 from jax.tree_util import Partial
 
 from mp_core import compat, scope
-from mp_core.casting import derivatives, fp8, table
+from mp_core.casting import derivatives, table
 from mp_core.casting import rules as rule_matching
 from mp_core.casting.dataflow import Dataflow, Facts
 from mp_core.casting.equations import F32, convert, restore
 from mp_core.casting.interpreter import Interpreter
 from mp_core.casting.result_dtypes import result_dtypes
 from mp_core.casting.rules import Rule
+from mp_core.casting.uses import Use
 from mp_core.ops import arguments
 from mp_core.policy import Policy, PolicyLike, as_policy
 from mp_core.rules import Path, policy_or_ambient
@@ -62,8 +63,8 @@ def autocast(
             for one segment and `**` for any number. A rule's output dtype is the dtype in which its products'
             results are stored, so `"c=bf16,o=f32"` keeps logits unrounded.
         fuse: Whether to replace the RMSNorms, LayerNorms and softmax attention in `fn` with this library's
-            ops. `explain` lists the replacements, and the code that resembles one of those but was left
-            alone.
+            ops, and to keep the part of a large output head's logits that all classes share in float32.
+            `explain` lists the replacements, and the code that resembles one of those but was left alone.
 
     Returns:
         A function with the signature of `fn`. A result that is a product, or follows from one by data
@@ -193,7 +194,7 @@ def _call(interpreter: Interpreter, rules: tuple[Rule, ...], call: list[Any], ke
         dataclasses.replace(x, is_differentiated=compat.is_differentiated(a))
         for x, a in zip(facts, arrays, strict=True)
     ]
-    flow = Dataflow(traced, facts, interpreter.policy, rules, (), (fp8.Use.NOTHING,) * len(traced.out_avals))
+    flow = Dataflow(traced, facts, interpreter.policy, rules, (), (Use.NOTHING,) * len(traced.out_avals))
     for policy in (interpreter.policy, *(rule.policy for rule in rules)):
         arguments.check_compute_dtype("autocast", policy)
     rule_matching.check_all_match(rules, flow.paths)

@@ -1,0 +1,93 @@
+"""Keeps the part of the logits that all classes share out of half precision.
+
+In a trained language model, some features have nearly the same output weight for every token of the
+vocabulary. GPT-2's add about -100 to all logits, where bf16 has steps of 0.5. A softmax ignores that shared
+part, but not the rounding errors that it causes in the weights and in the logits. So the output head is
+computed as `x @ (w - offset) + x @ offset`, with the second term, one number per row, in f32.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var
+
+from mp_core.casting import remarks, table
+from mp_core.casting.dataflow import Dataflow
+from mp_core.casting.equations import F32, convert
+from mp_core.casting.regions import Step
+from mp_core.casting.table import dtype_of, shape_of
+from mp_core.casting.uses import Use
+
+# A head with fewer classes is cheap enough to be kept in f32 by a rule.
+_LEAST_CLASSES = 1024
+
+
+def weight_side(eqn: JaxprEqn, flow: Dataflow) -> int | None:
+    """If a product is an output head that should be centered, returns which operand is its weight."""
+    policy, (logits,) = flow.products[eqn], eqn.outvars
+    if eqn.primitive.name != "dot_general" or Use.SOFTMAX not in flow.use(logits):
+        return None
+    if not table.is_half(np.dtype(policy.compute_dtype)) or table.is_half(dtype_of(logits)):
+        return None
+    contracted, batch = eqn.params["dimension_numbers"]
+    if batch[0] or len(contracted[0]) != 1:
+        return None
+    for side in (1, 0):
+        shape = shape_of(eqn.invars[side])
+        if len(shape) == 2 and not flow.facts(eqn.invars[side]).is_activation:
+            classes = shape[1 - contracted[side][0]]
+            return side if isinstance(classes, int) and classes >= _LEAST_CLASSES else None
+    return None
+
+
+def centered_steps(product: Step, eqn: JaxprEqn, side: int) -> list[Step]:
+    """Splits a head's step into the product with the centered weight, and the sum that restores the logits.
+
+    The sum is a step of its own so that it joins the softmax's region, which then keeps the half-precision
+    logits for the backward pass.
+    """
+    remarks.add(eqn, "output head", "the part of the logits that all classes share is added in f32")
+    contracted = eqn.params["dimension_numbers"][0]
+    (w_axis,), (x_axis,) = contracted[side], contracted[1 - side]
+    (logits,) = eqn.outvars
+    class_axis = (len(shape_of(logits)) - 1) * side
+    row_axes = [axis for axis in range(len(shape_of(logits))) if axis != class_axis]
+
+    def multiply(operands: list[Any]) -> list[Any]:
+        x, w = operands[1 - side], convert(operands[side], F32)
+        offset = _offset(lax.stop_gradient(w), 1 - w_axis)
+        w = w - _spread(offset, w, [w_axis])
+        shared = (convert(x, F32) * _spread(offset, x, [x_axis])).sum(x_axis)
+        return [*product.run([x, w] if side else [w, x]), shared]
+
+    def add(terms: list[Any]) -> list[Any]:
+        centered, shared = (convert(term, dtype_of(logits)) for term in terms)
+        return [centered + _spread(shared, centered, row_axes)]
+
+    terms = [Var(logits.aval), Var(jax.core.ShapedArray([shape_of(logits)[i] for i in row_axes], F32))]
+    return [
+        dataclasses.replace(product, outputs=terms, run=multiply),
+        Step(terms, [logits], add, eqn, recomputed=True, linear=True),
+    ]
+
+
+def _offset(w: jax.Array, class_axis: int) -> jax.Array:
+    """Returns each feature's mean weight where that exceeds the weights' standard deviation, and otherwise 0.
+
+    Other features have little to gain, and their weights stay exact if they came from a bf16 checkpoint. A
+    feature with a non-finite weight fails the comparison, so that weight affects its own class alone.
+    """
+    mean = w.mean(class_axis)
+    return jnp.where(2 * mean * mean > (w * w).mean(class_axis), mean, 0)
+
+
+def _spread(value: jax.Array, like: jax.Array, axes: list[int]) -> jax.Array:
+    """Broadcasts to the shape of `like`, and to its sharding if the mesh has Explicit axes."""
+    sharding = jax.typeof(like).sharding
+    return lax.broadcast_in_dim(
+        value, like.shape, axes, out_sharding=sharding if sharding.mesh.explicit_axes else None
+    )
