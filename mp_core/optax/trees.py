@@ -28,7 +28,7 @@ def nodes_of_type(tree: Any, cls: type[T]) -> list[T]:
     return [node for node in nodes if isinstance(node, cls)]
 
 
-def has_dtype(leaf: Any, kind: type) -> bool:
+def has_dtype(leaf: Any, kind: Any) -> bool:
     """Returns whether `leaf` is a number or an array of that kind, such as `jnp.inexact`."""
     numeric = isinstance(leaf, int | float | complex | np.generic | np.ndarray | jax.Array)
     return numeric and jnp.issubdtype(jnp.result_type(leaf), kind)
