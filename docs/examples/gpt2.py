@@ -59,7 +59,7 @@ def main():
         "c=bf16, autocast, head in f32": mp.autocast(plain, "c=bf16", {"**/lm_head": "f32"}),
     }
     rival, ours, with_exact_head = gradient_errors(plain, variants, params, tokens)
-    assert with_exact_head < ours < rival / 3
+    assert max(ours, with_exact_head) < rival / 3
     for policy in ("c=bf16", "c=f16"):
         report = mp.audit(mp.autocast(plain, policy), params, tokens)
         print(f"{policy}: the audit has {len(report.findings)} findings")

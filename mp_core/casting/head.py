@@ -24,6 +24,9 @@ from mp_core.casting.uses import Use
 
 # A head with fewer classes is cheap enough to be kept in f32 by a rule.
 _LEAST_CLASSES = 1024
+# How many standard deviations a feature's mean weight must be from zero. GPT-2 has features at about 200.
+# Below 8 there is little to gain, and centering can move the largest logits away from zero, as it would T5's.
+_LEAST_DEVIATIONS = 8
 
 
 def weight_side(eqn: JaxprEqn, flow: Dataflow) -> int | None:
@@ -76,13 +79,13 @@ def centered_steps(product: Step, eqn: JaxprEqn, side: int) -> list[Step]:
 
 
 def _offset(w: jax.Array, class_axis: int) -> jax.Array:
-    """Returns each feature's mean weight where that exceeds the weights' standard deviation, and otherwise 0.
+    """Returns each feature's mean weight where all classes have nearly that weight, and otherwise 0.
 
-    Other features have little to gain, and their weights stay exact if they came from a bf16 checkpoint. A
-    feature with a non-finite weight fails the comparison, so that weight affects its own class alone.
+    A feature with a non-finite weight fails the comparison, so that weight affects its own class alone.
     """
     mean = w.mean(class_axis)
-    return jnp.where(2 * mean * mean > (w * w).mean(class_axis), mean, 0)
+    variance = (w * w).mean(class_axis) - mean * mean
+    return jnp.where(mean * mean > _LEAST_DEVIATIONS**2 * variance, mean, 0)
 
 
 def _spread(value: jax.Array, like: jax.Array, axes: list[int]) -> jax.Array:

@@ -86,10 +86,12 @@ def test_forward_mode_and_vmap():
     assert error(run(mp.autocast(loss, "c=bf16")), run(loss)) < 0.01
 
 
-def test_a_head_without_a_shared_part_gives_the_same_numbers():
+@pytest.mark.parametrize("deviations", [0, 5])
+def test_a_head_without_a_large_shared_part_gives_the_same_numbers(deviations):
+    w = PLAIN_W + deviations * PLAIN_W.std()
     centered, plain = (mp.autocast(loss, "c=bf16", fuse=fuse) for fuse in (True, False))
-    assert is_centered(centered, PLAIN_W, PLAIN_X) and not is_centered(plain, PLAIN_W, PLAIN_X)
-    assert error(gradients(centered, PLAIN_W, PLAIN_X), gradients(plain, PLAIN_W, PLAIN_X)) < 1e-6
+    assert is_centered(centered, w, PLAIN_X) and not is_centered(plain, w, PLAIN_X)
+    assert error(gradients(centered, w, PLAIN_X), gradients(plain, w, PLAIN_X)) < 1e-6
 
 
 def test_an_infinite_weight_affects_only_its_own_class():
