@@ -8,6 +8,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import mp_core as mp
+from tests.support.accuracy import f64
 from tests.support.programs import product_dtypes
 
 CLASSES = 1024
@@ -44,8 +45,9 @@ def gradients(fn, *args):
 
 
 def error(actual, expected):
+    """The largest relative error of any leaf. Unlike the built-in `max`, `np.max` does not drop a NaN."""
     pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True)
-    return max(np.linalg.norm(np.asarray(a) - np.asarray(b)) / np.linalg.norm(b) for a, b in pairs)
+    return np.max([np.linalg.norm(f64(a) - f64(b)) / np.linalg.norm(f64(b)) for a, b in pairs])
 
 
 def is_centered(fn, *args):

@@ -125,7 +125,8 @@ def test_partial_sums_cross_devices_in_f32(kind, backend):
 def test_out_sharding_is_honoured(backend, spec):
     a, b, mesh = normal(0, (2, 16, 8), BF16), normal(1, (8, 12), BF16), make_mesh(EXPLICIT)
     fn = jax.vmap(lambda a, b: mp.matmul(a, b, out_sharding=spec, **backend.options), (0, None))
-    y, _, _ = run(mesh, fn, (a, b), (P(None, "data"), P(None, "model")))
+    y, _, kernels = run(mesh, fn, (a, b), (P(None, "data"), P(None, "model")))
+    assert kernels == backend.expect("matmul")
     assert sharded_as(y, mesh, P(None, *(P("data", "model") if spec is None else spec)))
     assert_accurate(y, f64(a) @ f64(b))
 
