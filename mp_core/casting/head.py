@@ -21,6 +21,7 @@ from mp_core.casting.equations import F32, convert
 from mp_core.casting.regions import Step
 from mp_core.casting.table import dtype_of, shape_of
 from mp_core.casting.uses import Use
+from mp_kernels.core.sharding import explicit_sharding
 
 # A head with fewer classes is cheap enough to be kept in f32 by a rule.
 _LEAST_CLASSES = 1024
@@ -90,7 +91,4 @@ def _offset(w: jax.Array, class_axis: int) -> jax.Array:
 
 def _spread(value: jax.Array, like: jax.Array, axes: list[int]) -> jax.Array:
     """Broadcasts to the shape of `like`, and to its sharding if the mesh has Explicit axes."""
-    sharding = jax.typeof(like).sharding
-    return lax.broadcast_in_dim(
-        value, like.shape, axes, out_sharding=sharding if sharding.mesh.explicit_axes else None
-    )
+    return lax.broadcast_in_dim(value, like.shape, axes, out_sharding=explicit_sharding(jax.typeof(like)))

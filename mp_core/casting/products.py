@@ -32,7 +32,7 @@ def product_step(eqn: JaxprEqn, policy: Policy, precision: str | None) -> Step:
 def with_scales_and_casts(
     steps: Mapping[JaxprEqn, Step], flow: Dataflow, precision: str | None, center_heads: bool
 ) -> list[Step]:
-    """Merges each scale into the product before it, adds the operands' casts, and lists the steps."""
+    """Lists the steps, with each scale merged into its product, heads centered, and operands' casts added."""
     readers: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
     uses = [(eqn if step.inputs is eqn.invars else None, step.inputs) for eqn, step in steps.items()]
     for reader, atoms in [*uses, (None, flow.jaxpr.outvars)]:

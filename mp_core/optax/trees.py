@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 T = TypeVar("T")
 KeyPath: TypeAlias = tuple[Any, ...]
@@ -28,7 +29,7 @@ def nodes_of_type(tree: Any, cls: type[T]) -> list[T]:
     return [node for node in nodes if isinstance(node, cls)]
 
 
-def has_dtype(leaf: Any, kind: Any) -> bool:
+def has_dtype(leaf: Any, kind: DTypeLike) -> bool:
     """Returns whether `leaf` is a number or an array of that kind, such as `jnp.inexact`."""
     numeric = isinstance(leaf, int | float | complex | np.generic | np.ndarray | jax.Array)
     return numeric and jnp.issubdtype(jnp.result_type(leaf), kind)

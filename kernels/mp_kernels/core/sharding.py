@@ -191,6 +191,11 @@ def result_types(op: Op, avals: Avals) -> dict[str, jax.core.ShapedArray]:
     }
 
 
+def explicit_sharding(aval: Any) -> NamedSharding | None:
+    """The type's sharding, or None if its mesh has no Explicit axes. That is what `out_sharding` takes."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
 def explicit_spec(aval: Any) -> PartitionSpec | None:
     """The type's partition spec, or None if its mesh has no Explicit axes."""
     return aval.sharding.spec if aval.sharding.mesh.explicit_axes else None

@@ -18,6 +18,7 @@ from mp_core.casting.patterns.match import Match, NearMiss, arranged, inputs_of,
 from mp_core.casting.patterns.scores import KEYS, PATTERN, Scores
 from mp_core.ops.attention import dot_product_attention
 from mp_core.policy import Policy
+from mp_kernels.core.sharding import explicit_sharding
 
 ROOTS = table.names("dot_general")
 _FEATURES = "features"
@@ -210,8 +211,7 @@ def _attend(
         is_causal=is_causal,
         policy=policy,
     )
-    sharding = jax.typeof(query).sharding
-    y = y.reshape(query.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    y = y.reshape(query.shape, out_sharding=explicit_sharding(jax.typeof(query)))
     if may_be_nan and (bias is not None or mask is not None):
         # Where all of a row's scores are -inf, the traced code gives NaN, and its caller may rely on that.
         is_infinite = jnp.zeros((1,) * 5, bool) if bias is None else bias == -jnp.inf

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from mp_core.casting.patterns.graph import Input, Labels, Node, Value
+from mp_kernels.core.sharding import explicit_sharding
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ def arranged(x: Any, labels: Labels, wanted: Sequence[str | None]) -> jax.Array:
 
 def typed_like(x: jax.Array, aval: Any) -> jax.Array:
     """Gives a result the shape, the sharding and the varying axes of the value that it replaces."""
-    explicit = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    explicit = explicit_sharding(aval)
     if x.shape != aval.shape:
         x = jnp.broadcast_to(x, aval.shape, out_sharding=explicit)
     if explicit is not None and jax.typeof(x).sharding.spec != explicit.spec:

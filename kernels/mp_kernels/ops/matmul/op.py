@@ -97,7 +97,7 @@ class Dot(KernelOp, XlaForm, Contraction, ShardedResults, CustomJvp, CustomTrans
 
     def sharded_reference(self, args: Named) -> Named:
         y = sharding.result_types(self, {name: jax.typeof(arg) for name, arg in args.items()})["y"]
-        out_sharding = y.sharding if y.sharding.mesh.explicit_axes else None
+        out_sharding = sharding.explicit_sharding(y)
         return self._in_jnp(args, self._sum_dtype, self._cpu_workaround(jax.default_backend()), out_sharding)
 
     def in_xla(self, args: Named, target: XlaTarget) -> Named:
