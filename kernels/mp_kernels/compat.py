@@ -4,21 +4,26 @@ tests/mp_kernels/test_compat.py fails when JAX changes one of the private names.
 needs the name then says that it is unavailable.
 """
 
+import functools
 import inspect
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
 try:
-    from jax._src.dispatch import prim_requires_devices_during_lowering as _needs_devices
+    from jax._src.core import extend_axis_env_nd as _with_axis_names
+    from jax._src.interpreters.mlir import build_mlir_module_helper as _build_module
+    from jax._src.xla_bridge import register_plugin_callbacks as _for_each_plugin
+    from jaxlib.xla_client import HloSharding, OpSharding, register_custom_call_partitioner
 except ImportError:
-    _needs_devices = None  # type: ignore[assignment]
+    _build_module = None  # type: ignore[assignment]
 try:
     from jax._src.cudnn import fused_attention_stablehlo as _cudnn
 except ImportError:
@@ -26,8 +31,8 @@ except ImportError:
 
 JAX_VERSION: tuple[int, ...] = tuple(jax.__version_info__)
 HAS_PALLAS_TRITON = JAX_VERSION < (0, 12, 2)
-# Without this private switch, kernels cannot run under Auto mesh axes. Everything else still works.
-CAN_REQUIRE_DEVICES = _needs_devices is not None
+# Without these private names, GPU kernels cannot run under Auto mesh axes. Everything else still works.
+HAS_PARTITIONER = _build_module is not None
 # A CPU loop that slices a bf16 array first makes an f32 copy of all of it.
 CPU_LOOPS_WIDEN_BF16 = JAX_VERSION < (0, 11)
 # On the CPU, bf16 × bf16 = f32 raises UNIMPLEMENTED at run time once XLA has folded a transpose into it.
@@ -83,10 +88,55 @@ def warn_unavailable(feature: str, consequence: str) -> None:
     )
 
 
-def require_devices_for_lowering(primitive: Primitive) -> None:
-    """Has JAX pass the real devices to this primitive's lowering rule, as `custom_partitioning` needs."""
-    if CAN_REQUIRE_DEVICES:
-        _needs_devices.add(primitive)
+def uses_shardy() -> bool:
+    """False if the user has switched to XLA's older partitioner, GSPMD."""
+    return bool(getattr(jax.config, "jax_use_shardy_partitioner", True))
+
+
+def register_partitioner(target: str, partition: Callable[..., tuple[bytes, Any, Any]]) -> None:
+    """Has XLA call `partition(backend_config, operands, results)` for each custom call to `target`.
+
+    Each operand and result is a pair of a type and an `HloSharding`. `partition` returns the module for one
+    device, the operands' shardings and the results' shardings.
+    """
+
+    def pairs(shapes: Any, shardings: Any) -> list[tuple[Any, Any]]:
+        avals = [jax.core.ShapedArray(shape.dimensions(), shape.numpy_dtype()) for shape in shapes]
+        return list(zip(avals, map(HloSharding.v3_to_v2_sharding, shardings), strict=True))
+
+    def callback(shapes: Any, shardings: Any, result: Any, sharding: Any, config: bytes) -> Any:
+        is_tuple = result.is_tuple()
+        results = (result.tuple_shapes(), sharding.tuple_elements()) if is_tuple else ([result], [sharding])
+        module, taken, given = partition(config.decode(), pairs(shapes, shardings), pairs(*results))
+        return module, taken, HloSharding.tuple_sharding(result, given) if is_tuple else given[0]
+
+    # Only GSPMD calls the first and the last function.
+    register = functools.partial(
+        register_custom_call_partitioner, target, lambda sharding, *_: sharding, callback, lambda *_: None
+    )
+    register()
+    _for_each_plugin(register)
+
+
+def tiled_sharding(tiles: Sequence[int], mesh_sizes: Sequence[int], order: Sequence[int]) -> Any:
+    """The `HloSharding` that deals out a transposed mesh to the tiles. Its last axes may hold copies."""
+    if math.prod(tiles) == 1:
+        return HloSharding.replicate()
+    copies = math.prod(mesh_sizes) // math.prod(tiles)
+    if copies == 1:
+        return HloSharding.iota_tile(tiles, mesh_sizes, order)
+    return HloSharding.iota_tile([*tiles, copies], mesh_sizes, order, [OpSharding.Type.REPLICATED])
+
+
+def module_for_one_device(fn: Callable[..., Any], avals: Sequence[Any], mesh: Any, platform: str) -> bytes:
+    """Lowers `fn` as the body of a `shard_map` over all axes of `mesh`, to a module of its own."""
+    with jax.sharding.use_abstract_mesh(mesh), _with_axis_names(mesh.shape.items()):
+        jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals))
+        context = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
+        module = _build_module(
+            jaxpr, name="on_device", platforms=[platform], backend=None, axis_context=context
+        )
+    return bytes(mlir.module_to_bytecode(module))
 
 
 def _lowering_field(ctx: Any, path: str, feature: str, consequence: str) -> Any:
@@ -177,13 +227,34 @@ def cudnn_attention(
     return _cudnn._dot_product_attention_bwd_impl(**arguments, **dict(zip(_CUDNN_SAVED, saved, strict=True)))
 
 
-def is_donated(value: Any) -> bool:
-    """Whether an MLIR value is an argument that the caller of the whole program has donated."""
+def _argument_attributes(value: Any) -> Any:
     function = getattr(value.owner, "owner", None)  # An argument belongs to a block, and that to a function.
     if function is None or not hasattr(value, "arg_number") or "arg_attrs" not in function.attributes:
-        return False
-    attributes = function.attributes["arg_attrs"][value.arg_number]
+        return {}
+    return function.attributes["arg_attrs"][value.arg_number]
+
+
+def is_donated(value: Any) -> bool:
+    """Whether an MLIR value is an argument that the caller of the whole program has donated."""
+    attributes = _argument_attributes(value)
     return "tf.aliasing_output" in attributes or "jax.buffer_donor" in attributes
+
+
+def stated_sharding(value: Any) -> tuple[dict[str, int], tuple[tuple[str, ...], ...]] | None:
+    """The mesh and the spec of an MLIR value that is a sharded argument, a constraint, or a cast of one."""
+    while getattr(value.owner, "name", None) == "stablehlo.convert":
+        (value,) = value.owner.operands
+    if getattr(value.owner, "name", None) == "sdy.sharding_constraint":
+        stated = sdy.TensorShardingAttr(value.owner.attributes["sharding"])
+    elif "sdy.sharding" in (attributes := _argument_attributes(value)):
+        stated = sdy.TensorShardingAttr(attributes["sdy.sharding"])
+    else:
+        return None
+    dimensions = [sdy.DimensionShardingAttr(each) for each in stated.dimension_shardings]
+    if not sdy.MeshAttr.isinstance(stated.mesh_or_ref) or not all(each.is_closed for each in dimensions):
+        return None
+    mesh = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, sdy.MeshAttr(stated.mesh_or_ref).axes)}
+    return mesh, tuple(tuple(sdy.AxisRefAttr(axis).name for axis in each.axes) for each in dimensions)
 
 
 def before_widening(value: Any) -> tuple[Any, np.dtype] | None:

@@ -17,7 +17,6 @@ from mp_core.inspection import program
 from mp_core.inspection.tables import aligned
 from mp_kernels.core import chips
 from mp_kernels.core.errors import describe
-from mp_kernels.core.op import cast_operands
 from mp_kernels.runtime import dispatch
 from mp_kernels.runtime.primitive import is_op
 
@@ -116,7 +115,7 @@ def _op_row(eqn: JaxprEqn, chip: chips.Chip) -> Row:
     # A product casts its factors inside the op. The row shows the dtypes that are multiplied.
     given = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in program.operand_types(eqn).items()}
     with eqn.ctx.manager:
-        cast = jax.eval_shape(lambda args: cast_operands(op, args), given)
+        cast = jax.eval_shape(op.cast_operands, given)
     reason = "; ".join(filter(None, (op.remark(given, chip), choice.reason)))
     return _row(eqn, op.name, choice.backend, reason, [cast[name] for name in given], tiles)
 

@@ -69,7 +69,9 @@ def _expanded(eqn: JaxprEqn, chip: Chip) -> Any:
     shards = {name: jax.ShapeDtypeStruct(aval.shape, aval.dtype) for name, aval in placed.avals.items()}
     with eqn.ctx.manager:
         mesh = sharding.mesh_of(operand_types(eqn).values())
-    with jax.sharding.use_abstract_mesh(mesh if placed.site.auto_axes else jax.sharding.AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(
+        mesh if placed.site.auto_devices else jax.sharding.AbstractMesh((), ())
+    ):
         return jax.make_jaxpr(lambda args: eqn.params["op"].expand(call, args, target))(shards).jaxpr
 
 
@@ -83,7 +85,7 @@ def placement(eqn: JaxprEqn, chip: Chip) -> partition.Placement:
     avals = operand_types(eqn)
     with eqn.ctx.manager:
         mesh = sharding.mesh_of(avals.values())
-    return partition.place(eqn.params["op"], avals, chip, mesh, 1 if mesh.empty else mesh.size)
+    return partition.place(eqn.params["op"], avals, chip, mesh, 1 if mesh.empty else mesh.size, {})
 
 
 def default_device() -> Any:

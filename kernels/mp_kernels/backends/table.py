@@ -25,8 +25,8 @@ class Backend:
         dtypes: The dtypes that its kernels read and write.
         capabilities: The lowest and the highest CUDA compute capability.
         least_jax: The oldest JAX version.
-        takes_auto_axes: True if `custom_partitioning` compiles for its chips.
-        interpreted_on_host: True if its interpreter uses host callbacks, which `custom_partitioning` forbids.
+        takes_auto_axes: True if its chips' compiler can call back for one device's code under Auto axes.
+        interpreted_on_host: True if its interpreter uses host callbacks, which that code cannot contain.
         is_pallas: False for a vendor's library, which has no interpreter.
     """
 

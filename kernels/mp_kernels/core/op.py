@@ -56,6 +56,17 @@ class Op(abc.ABC):
     def reference(self, args: Named) -> Named:
         """The op's definition in jnp. It is also the `jnp` backend and the source of default derivatives."""
 
+    def cast_operands(self, args: Named) -> Named:
+        """Casts operands to the dtypes that the op computes with, before they move between devices."""
+        return args
+
+    def gains_from_shards(self) -> bool:
+        """Whether the jnp form does less work on a GPU if it is traced for each device's shards.
+
+        Under Auto mesh axes the runtime then partitions the op as it would a kernel, and XLA does not.
+        """
+        return False
+
     def remark(self, avals: Avals, chip: Chip) -> str:
         """Anything that `explain` should say about the op besides its backend."""
         return ""
@@ -97,6 +108,9 @@ class Composite(Op):
     def expand(self, call: Call, args: Named, target: XlaTarget) -> Named:
         """Computes the same results as `reference`. This form is never differentiated."""
 
+    def gains_from_shards(self) -> bool:
+        return True
+
 
 class Batchable(Op):
     """An op that stays one op under `vmap`. For any other op, `vmap` maps `reference`."""
@@ -136,6 +150,13 @@ class KernelOp(Batchable):
 
     def refusal_of_all_kernels(self) -> Refusal | None:
         """Why no kernel can run the op with its present options, or None."""
+        return None
+
+    def across_devices(self, splits: Mapping[str, Axes]) -> Op | None:
+        """The op for a device that holds only a part of its `unsplittable` labels, or None if there is none.
+
+        `splits` gives the mesh axes of each label that is split. That op's `reference` uses collectives.
+        """
         return None
 
     @abc.abstractmethod
@@ -222,10 +243,6 @@ class Contraction(CustomShards):
         """The product's axes, in the form that `lax.dot_general` takes."""
 
     @abc.abstractmethod
-    def cast_operands(self, args: Named) -> Named:
-        """Casts the factors to the compute dtype. The runtime does this before they move between devices."""
-
-    @abc.abstractmethod
     def can_reduce_scatter(self) -> bool:
         """Whether `combine` still works if each device receives only its slice of the sum."""
 
@@ -233,11 +250,6 @@ class Contraction(CustomShards):
 def typed_reference(op: Op, args: Named) -> Named:
     """Calls the form of `reference` that accepts operands with sharded types."""
     return op.sharded_reference(args) if isinstance(op, ShardedResults) else op.reference(args)
-
-
-def cast_operands(op: Op, args: Named) -> Named:
-    """The operands in the dtypes that the op computes with."""
-    return op.cast_operands(args) if isinstance(op, Contraction) else args
 
 
 def reference_jvp(op: Op, call: Call, primals: Named, tangents: Named) -> tuple[Named, Named]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,7 @@ class Plan:
         partial: For each result, the mesh axes along which devices hold partial values.
         scattered: For each result, which of those mesh axes split each dimension after a reduce-scatter.
         reductions: How each result's partial values combine.
+        splits: The mesh axes of each label that is split while the op runs.
         mesh_shape: The size of each mesh axis.
     """
 
@@ -38,6 +39,7 @@ class Plan:
     partial: Mapping[str, Axes]
     scattered: Mapping[str, Spec]
     reductions: Mapping[str, Reduction]
+    splits: Mapping[str, Axes]
     mesh_shape: Mapping[str, int]
 
     def axes(self, result: str) -> Axes:
@@ -71,7 +73,7 @@ class Plan:
 
         def shard(aval: Any, spec: Spec) -> jax.ShapeDtypeStruct:
             sizes = zip(aval.shape, spec, strict=True)
-            shape = tuple(size // device_count(axes, self.mesh_shape) for size, axes in sizes)
+            shape = tuple(-(-size // device_count(axes, self.mesh_shape)) for size, axes in sizes)
             return jax.ShapeDtypeStruct(shape, aval.dtype)
 
         return {name: shard(avals[name], spec) for name, spec in self.operands.items()}
@@ -84,11 +86,13 @@ def plan(
     wanted: Mapping[str, PartitionSpec],
     *,
     for_kernel: bool = True,
+    uneven: bool = False,
 ) -> Plan:
     """Assigns mesh axes to labels so that as much data as possible stays where it is.
 
     `wanted` holds the shardings that some of the results should have. With `for_kernel=False`, any label may
-    be split, as XLA would split it.
+    be split, as XLA would split it. With `uneven=True`, a split need not divide its label, and the last shards
+    then end in padding.
     """
     labels = op.labels()
     sizes = labels.label_sizes(avals)
@@ -100,13 +104,24 @@ def plan(
         for label in array_labels:
             mesh_axes_in_use.setdefault(label, []).append(in_use)
     split: dict[str, Axes] = {}
-    for label, axes in _proposed_splits(op, labels, avals, wanted):
+
+    def try_split(label: str, axes: Axes) -> None:
         free = all(in_use.isdisjoint(axes) for in_use in mesh_axes_in_use[label])
-        divides = sizes[label] % device_count(axes, mesh_shape) == 0
-        if label not in split and label not in forbidden and free and divides:
-            split[label] = axes
+        together = split.get(label, ()) + axes
+        divides = sizes[label] % device_count(together, mesh_shape) == 0
+        if label not in forbidden and free and (divides or uneven):
+            split[label] = together
             for in_use in mesh_axes_in_use[label]:
                 in_use.update(axes)
+
+    for label, axes in _proposed_splits(op, labels, avals, wanted):
+        if label not in split:
+            try_split(label, axes)
+    # Devices that split an axis which a kernel needs whole, such as attention's sequence, split another axis
+    # instead. Gathering the operand would move more data, and would have them all do the same work.
+    for name, axis in _axes_to_move(labels, avals, forbidden):
+        for label in labels.operands[name]:
+            try_split(label, (axis,))
 
     def scatter_axes(label: str, goal: Axes, partial: Axes) -> Axes:
         """The mesh axes that a reduce-scatter can add to this label's split, to reach `goal`."""
@@ -125,7 +140,7 @@ def plan(
         scattered[name] = tuple(scatter_axes(*pair, partial[name]) for pair in zip(own, goals, strict=True))
         results[name] = tuple(split.get(a, ()) + more for a, more in zip(own, scattered[name], strict=True))
     operands = {name: tuple(split.get(label, ()) for label in own) for name, own in labels.operands.items()}
-    return Plan(operands, results, partial, scattered, labels.reductions, mesh_shape)
+    return Plan(operands, results, partial, scattered, labels.reductions, split, mesh_shape)
 
 
 def _proposed_splits(
@@ -143,7 +158,7 @@ def _proposed_splits(
     free_of_cost = [split for split in goals if split in present]
     free_of_cost += [split for split in present if split[0] in in_results]
     if not isinstance(op, Contraction):
-        return free_of_cost + present
+        return free_of_cost + present + goals
     # If only one factor is split along the contraction, gathering that factor can move less data than
     # summing partial products, because an all-reduce moves its array twice.
     sizes = labels.label_sizes(avals)
@@ -152,6 +167,25 @@ def _proposed_splits(
         split for split, size in with_sizes if present.count(split) > 1 or size > 2 * result_size
     ]
     return free_of_cost + worth_keeping + goals
+
+
+def _axes_to_move(labels: Labels, avals: Avals, forbidden: Collection[str]) -> list[tuple[str, str]]:
+    """The mesh axes that split a forbidden label of a large operand, each with that operand's name."""
+    # Gathering a vector, such as a norm's scale, costs little.
+    least_rank = min(max(aval.ndim for aval in avals.values()), 2)
+    return [
+        (name, axis)
+        for name, own in labels.operands.items()
+        for label, axes in splits_of(own, avals[name].sharding.spec)
+        for axis in axes
+        if label in forbidden and avals[name].ndim >= least_rank and avals[name].sharding.mesh.shape[axis] > 1
+    ]
+
+
+def split_where_needed_whole(op: Op, avals: Avals) -> str | None:
+    """The name of a large operand that is split along an axis which a kernel must see in full, or None."""
+    labels = op.labels()
+    return next((name for name, _ in _axes_to_move(labels, avals, labels.never_split())), None)
 
 
 def splits_of(labels: Axes, spec: PartitionSpec) -> list[Split]:

@@ -43,16 +43,14 @@ class Site:
 
     Attributes:
         chip: The target chip.
-        auto_axes: True if XLA will decide how the operands are split between several devices.
-        partly_manual: True inside a `shard_map` that leaves some mesh axes to XLA.
-        must_gather: The name of an operand that is split along an axis that a kernel must see in full.
+        auto_devices: The number of devices between which XLA will split the operands as it sees fit, or 0.
+        split_operand: The name of an operand that is split along an axis that a kernel must see in full.
         exporting: True under `jax.export`.
     """
 
     chip: Chip
-    auto_axes: bool = False
-    partly_manual: bool = False
-    must_gather: str | None = None
+    auto_devices: int = 0
+    split_operand: str | None = None
     exporting: bool = False
 
 
@@ -124,12 +122,9 @@ def _choose_auto(op: KernelOp | TreeOp, avals: Avals, site: Site) -> Choice:
         return Choice("jnp", "kernels need concrete shapes")
     if site.exporting:
         return Choice("jnp", "an exported program with kernels would not be portable")
-    if site.auto_axes:
-        # A kernel would need `custom_partitioning`. That defeats the persistent compilation cache, can add
-        # all-gathers, and fails in a program that has two meshes. No single-device timing outweighs those.
-        return Choice("jnp", "XLA partitions its own code better over Auto mesh axes")
     problem = whole_problem(op, avals)
-    if (winner := cache.lookup(chip, op.name, problem)) is not None:
+    # A timing holds for the shapes on one device, and under Auto axes those are not known yet.
+    if not site.auto_devices and (winner := cache.lookup(chip, op.name, problem)) is not None:
         if winner.backend == "jnp":
             return Choice("jnp", "tuned: XLA was the fastest")
         if winner.backend in BACKENDS:
@@ -180,7 +175,9 @@ def _try_backend(
     if _has_symbolic_shape(avals):
         return Refusal("needs concrete shapes")
 
-    refusal_of = functools.cache(functools.partial(_problem_refusal, op.family, backend, chip))
+    refusal_of = functools.cache(
+        functools.partial(_problem_refusal, op.family, backend, chip, site.auto_devices or 1)
+    )
     leaves: tuple[str, ...] = ()
     if isinstance(op, TreeOp):
         refusals = {leaf: refusal_of(op.problem(avals, [leaf])) for leaf in op.leaves}
@@ -209,27 +206,38 @@ def _is_stored(tiles: Any, stored: Any) -> bool:
     return isinstance(stored, dict) and dataclasses.asdict(tiles) == defaults | stored
 
 
-def _mesh_refusal(backend: Backend, request: Request, site: Site) -> Refusal | None:
-    if site.auto_axes and (site.partly_manual or not backend.takes_auto_axes):
-        where = " in a partly manual shard_map" if backend.takes_auto_axes else ""
-        remedy = "Explicit axes or a shard_map over every axis"
-        return Refusal(f"can't be split over Auto mesh axes{where}", remedy)
-    if site.auto_axes and not compat.CAN_REQUIRE_DEVICES:
-        return Refusal(f"can't be split over Auto mesh axes in JAX {jax.__version__}", "Explicit axes")
-    if site.must_gather and not request.required:
-        return Refusal(
-            f"would have to gather {site.must_gather}, whose feature axis is split between devices"
-        )
+def auto_axes_refusal() -> Refusal | None:
+    """Why XLA cannot call back for one device's code under Auto mesh axes, or None if it can."""
+    remedy = "Explicit axes or a shard_map over every axis"
+    if not compat.HAS_PARTITIONER:
+        return Refusal(f"can't be split over Auto mesh axes in JAX {jax.__version__}", remedy)
+    if not compat.uses_shardy():
+        return Refusal("can't be split over Auto mesh axes without the Shardy partitioner", remedy)
     return None
 
 
-def _problem_refusal(family: Family, backend: Backend, chip: Chip, problem: Problem) -> Refusal | None:
+def _mesh_refusal(backend: Backend, request: Request, site: Site) -> Refusal | None:
+    if site.auto_devices and not backend.takes_auto_axes:
+        return Refusal(
+            "needs to know its operands' shardings, and under Auto mesh axes XLA chooses those later",
+            "with_sharding_constraint on the operands, Explicit axes, or a shard_map over every axis",
+        )
+    if site.auto_devices:
+        return auto_axes_refusal()
+    if site.split_operand and not request.required:
+        return Refusal(f"needs all of an axis of {site.split_operand} that is split between devices")
+    return None
+
+
+def _problem_refusal(
+    family: Family, backend: Backend, chip: Chip, shards: int, problem: Problem
+) -> Refusal | None:
     if refusal := _dtype_refusal(family, backend, problem):
         return refusal
     sizes = [math.prod(shape) for shape in problem.array_shapes()]
     if 0 in sizes:
         return Refusal("is not needed for an empty array", about_operands=True)
-    if max(sizes) >= _TOO_MANY_ELEMENTS:
+    if max(sizes) >= _TOO_MANY_ELEMENTS * shards:
         return Refusal("takes arrays of under 2³¹ elements", "smaller shards", about_operands=True)
     reason = family.kernels(backend.name).refusal(problem, chip)
     return Refusal(reason, about_operands=True) if reason else None

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +16,12 @@ from mp_kernels.backends.table import BACKENDS, without_deprecation_warning
 from mp_kernels.core import chips, sharding
 from mp_kernels.core.chips import Chip
 from mp_kernels.core.op import Arrays, Call, Composite, Named, Op, TreeOp, XlaForm, XlaTarget
-from mp_kernels.runtime import dispatch, partition
-from mp_kernels.runtime.dispatch import Choice, Request
+from mp_kernels.runtime import auto_axes, dispatch, partition
+from mp_kernels.runtime.dispatch import Choice, Request, Site
 from mp_kernels.runtime.partition import Mode, Placement
+
+# Where we partition the ops that gain from it, even if they run in jnp.
+_PARTITIONED_PLATFORMS = ("cuda",)
 
 
 def lower(
@@ -40,9 +44,10 @@ def lower(
         op = op.with_donated([name for name, value in values.items() if compat.is_donated(value)])
 
     count = compat.device_count(ctx)
+    stated = _stated_shardings(values) if follows_stated_shardings(request, platform == "tpu") else {}
 
     def decide(request: Request) -> tuple[Placement, Choice]:
-        placement = partition.place(op, avals, chip, mesh, count)
+        placement = partition.place(op, avals, chip, mesh, count, stated)
         site = dataclasses.replace(placement.site, exporting=compat.is_exporting(ctx))
         return placement, dispatch.choose(placement.op, placement.avals, request, site)
 
@@ -55,71 +60,100 @@ def lower(
         if narrow:
             placement, choice = decide(dataclasses.replace(request, backend=choice.backend))
 
+    runner = _OnDevice(inheriting, request, choice.backend, chip, devices)
+
     def traced(*args: jax.Array) -> Arrays:
-        named = dict(zip(labels.operands, args, strict=True))
-        if isinstance(op, Composite):
-            results = _expand(op, inheriting(request), placement, mesh, count or mesh.size, named)
-        else:
-            results = _apply(op, request, placement, choice, mesh, count or mesh.size, named)
+        results = _apply(op, runner, placement, choice, dict(zip(labels.operands, args, strict=True)))
         return [results[name] for name in labels.results]
 
-    ambient = mesh
-    if (choice.backend == "jnp" and not isinstance(op, Composite)) or placement.plan is None:
+    ambient = placement.mesh
+    if placement.plan is None or not _runs_on_shards(op, request, placement, choice):
         ambient = partition.without_explicit_axes(mesh)
         unsharded = NamedSharding(ambient, PartitionSpec())
         avals = {name: aval.update(sharding=unsharded) for name, aval in avals.items()}
-    with jax.sharding.use_abstract_mesh(ambient), _kernel_context(choice, chip, devices):
+    with jax.sharding.use_abstract_mesh(ambient), _kernel_context(choice.backend, chip, devices):
         results = mlir.lower_fun(traced)(ctx.replace(avals_in=list(avals.values())), *values.values())
     return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
 
 
-def _apply(
-    op: Op,
-    request: Request,
-    placement: Placement,
-    choice: Choice,
-    mesh: AbstractMesh,
-    devices: int,
-    args: Named,
-) -> Named:
+def follows_stated_shardings(request: Request, on_tpu: bool) -> bool:
+    """Whether an op may run a TPU kernel, which under Auto axes needs the program to state the shardings."""
+    return request.backend == "mosaic_tpu" or (on_tpu and request.backend == "auto")
+
+
+def _stated_shardings(values: Mapping[str, Any]) -> dict[str, NamedSharding]:
+    found = {name: stated for name, value in values.items() if (stated := compat.stated_sharding(value))}
+    return {
+        name: NamedSharding(AbstractMesh(tuple(mesh.values()), tuple(mesh)), sharding.partition_spec(spec))
+        for name, (mesh, spec) in found.items()
+    }
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnDevice:
+    """Applies an op to one device's operands, with the backend that was chosen for the whole op."""
+
+    inheriting: Callable[[Request], Call] = dataclasses.field(repr=False)
+    request: Request
+    backend: str
+    chip: Chip
+    devices: Sequence[Any] = dataclasses.field(repr=False, compare=False)
+
+    def __call__(self, op: Op, args: Named) -> Named:
+        if isinstance(op, Composite):
+            return op.expand(self.inheriting(self.request), args, XlaTarget(self.chip))
+        # The shards' shapes were unknown when the backend was chosen, and the tiles depend on them.
+        chosen = dataclasses.replace(self.request, backend=self.backend)
+        return self.as_chosen(dispatch.choose(op, args, chosen, Site(self.chip)), op, args)
+
+    def as_chosen(self, choice: Choice, op: Op, args: Named) -> Named:
+        if isinstance(op, Composite):
+            return self(op, args)
+        if choice.backend == "jnp":
+            return _in_xla(op, args, XlaTarget(self.chip))
+        with _kernel_context(choice.backend, self.chip, self.devices):
+            return dispatch.run(op, choice, self.request, args)
+
+
+def _runs_on_shards(op: Op, request: Request, placement: Placement, choice: Choice) -> bool:
+    """Whether we give each device its code. Otherwise XLA partitions the op's jnp form."""
+    if choice.backend != "jnp":
+        return True
+    if placement.mode is not Mode.AUTO:
+        return isinstance(op, Composite)
+    site = placement.site
+    # Other programs stay free of our custom call, so that they can be exported or compiled elsewhere.
+    is_plain = request.backend == "jnp" or request.interpret or site.exporting
+    is_possible = site.chip.platform in _PARTITIONED_PLATFORMS and not dispatch.auto_axes_refusal()
+    return op.gains_from_shards() and is_possible and not is_plain
+
+
+def _apply(op: Op, runner: _OnDevice, placement: Placement, choice: Choice, args: Named) -> Named:
     """Traces the op with the chosen backend, on one device or across a mesh."""
-    chip = placement.site.chip
-
-    def on_device(op: Op, args: Named) -> Named:
-        local = choice
-        if placement.mode is Mode.AUTO:
-            # The shards' shapes were unknown when the backend was chosen, and the tiles depend on them.
-            chosen = dataclasses.replace(request, backend=choice.backend)
-            local = dispatch.choose(op, args, chosen, placement.site)
-        if local.backend == "jnp":
-            return _in_xla(op, args, XlaTarget(chip))
-        return dispatch.run(op, local, request, args)
-
+    request, mesh, as_chosen = runner.request, placement.mesh, functools.partial(runner.as_chosen, choice)
     if placement.mode is Mode.SINGLE_DEVICE:
-        return on_device(op, args)
-    if choice.backend == "jnp":
-        return _in_xla(op, args, XlaTarget(chip, False, placement.may_split_reductions, devices))
+        return as_chosen(op, args)
+    if not _runs_on_shards(op, request, placement, choice):
+        target = XlaTarget(runner.chip, False, placement.may_split_reductions, placement.devices)
+        if isinstance(op, Composite):
+            return op.expand(runner.inheriting(request), args, target)
+        return _in_xla(op, args, target)
     if placement.plan is not None:
-        return partition.over_explicit_axes(op, on_device, mesh, placement.plan, args)
+        return partition.over_known_shardings(op, as_chosen, mesh, placement.plan, args)
     if request.interpret and BACKENDS[choice.backend].interpreted_on_host:
-        return on_device(op, args)
-    return partition.over_auto_axes(op, on_device, args)
-
-
-def _expand(
-    op: Composite, call: Call, placement: Placement, mesh: AbstractMesh, devices: int, args: Named
-) -> Named:
-    """Traces a composite op. Under Explicit axes, each device expands its own share."""
-    chip = placement.site.chip
-    if placement.mode is Mode.AUTO:
-        return op.expand(call, args, XlaTarget(chip, False, True, devices))
-
-    def on_device(op: Any, args: Named) -> Named:
-        return op.expand(call, args, XlaTarget(chip))
-
-    if placement.plan is None:
-        return on_device(op, args)
-    return partition.over_explicit_axes(op, on_device, mesh, placement.plan, args)
+        return runner(op, args)
+    job = auto_axes.Job(
+        op=op,
+        on_device=runner,
+        needs_kernel=request.required and choice.backend != "jnp",
+        devices=placement.devices,
+        enclosing=mesh if mesh.manual_axes else None,
+        platform=runner.chip.platform,
+        abstract_device=runner.chip.abstract_mesh().abstract_device if runner.chip.kind else None,
+        x64=jax.enable_x64.value,
+        precision=jax.default_matmul_precision.value,
+    )
+    return auto_axes.apply(job, args)
 
 
 def _in_xla(op: Op, args: Named, target: XlaTarget) -> Named:
@@ -127,15 +161,15 @@ def _in_xla(op: Op, args: Named, target: XlaTarget) -> Named:
 
 
 @contextlib.contextmanager
-def _kernel_context(choice: Choice, chip: Chip, devices: Sequence[Any]) -> Iterator[None]:
+def _kernel_context(backend: str, chip: Chip, devices: Sequence[Any]) -> Iterator[None]:
     """Tells Pallas the target chip.
 
     Pallas reads the chip from the ambient mesh and from the default device. Neither has to be the device that
     the program is compiled for: the default device of a GPU host can be its CPU.
     """
     with contextlib.ExitStack() as stack:
-        if choice.backend != "jnp":
-            stack.enter_context(without_deprecation_warning(choice.backend))
+        if backend != "jnp":
+            stack.enter_context(without_deprecation_warning(backend))
             if device := next((d for d in devices if d.device_kind == chip.kind), None):
                 stack.enter_context(jax.default_device(device))
             if chip.kind and jax.sharding.get_abstract_mesh().empty:

@@ -1,27 +1,26 @@
-"""Runs an op on each device's shards, under Explicit mesh axes and under Auto mesh axes."""
+"""Works out how an op is spread over devices, and runs it on their shards where the shardings are known."""
 
 import dataclasses
 import enum
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 from jax import lax
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
 from mp_kernels.core import sharding
 from mp_kernels.core.arrays import widened
 from mp_kernels.core.chips import Chip
 from mp_kernels.core.labels import Reduction
-from mp_kernels.core.op import Arrays, Avals, Call, CustomShards, Dtypes, Named, Op, TreeOp, cast_operands
-from mp_kernels.core.sharding import Plan, Spec, partition_spec
+from mp_kernels.core.op import Arrays, Avals, Call, CustomShards, Dtypes, Named, Op, TreeOp
+from mp_kernels.core.sharding import Plan, partition_spec
 from mp_kernels.runtime.dispatch import Site
 
 
 class Mode(enum.Enum):
     SINGLE_DEVICE = enum.auto()  # There is one device, or the op is inside a `shard_map` over every axis.
     EXPLICIT = enum.auto()  # The operands' types say how they are sharded.
+    STATED = enum.auto()  # The axes are Auto, and a TPU kernel follows a sharding that the program states.
     AUTO = enum.auto()  # XLA decides later how the operands are sharded.
 
 
@@ -32,45 +31,60 @@ class Placement:
     Attributes:
         mode: How the operands are sharded.
         site: The facts that the choice of backend depends on.
-        op: The op that each device runs. Under Auto axes it is the whole op.
+        op: The op that each device runs. Where XLA decides the shardings, it is the whole op.
         avals: The types of that op's operands.
-        may_split_reductions: True if an axis that the op reduces is, or may be, split between devices.
-        plan: Under Explicit axes, how the op is spread over the mesh.
+        devices: The number of devices that the op may be spread over.
+        may_split_reductions: True if an axis that the op reduces is, or in XLA's code may be, split.
+        mesh: The mesh that `plan` refers to.
+        plan: Where the shardings are known, how the op is spread over the mesh.
     """
 
     mode: Mode
     site: Site
     op: Op
     avals: Avals
+    devices: int
     may_split_reductions: bool
+    mesh: AbstractMesh
     plan: Plan | None = None
 
 
-def place(op: Op, avals: Avals, chip: Chip, mesh: AbstractMesh, devices: int | None) -> Placement:
-    """`devices` is the number of devices in the whole program, which is unknown inside a `shard_map`."""
-    mode = _mode(mesh, devices)
-    if mode is not Mode.EXPLICIT:
-        site = Site(chip, auto_axes=mode is Mode.AUTO, partly_manual=bool(mesh.manual_axes))
-        return Placement(mode, site, op, avals, may_split_reductions=mode is Mode.AUTO)
+def place(
+    op: Op,
+    avals: Avals,
+    chip: Chip,
+    mesh: AbstractMesh,
+    devices: int | None,
+    stated: Mapping[str, NamedSharding],
+) -> Placement:
+    """Places an op. `devices` counts those of the whole program, and is unknown inside a `shard_map`.
+
+    `stated` holds the shardings of operands that are arguments of the program or results of constraints.
+    Pass them only where the op could use a TPU kernel.
+    """
+    mode, count = (
+        _mode(mesh, devices),
+        devices or mesh.size // sharding.device_count(mesh.manual_axes, mesh.shape),
+    )
+    if mode is Mode.AUTO and (found := _as_stated(op, avals, mesh, stated)) is not None:
+        mode, (mesh, avals) = Mode.STATED, found
+    if mode in (Mode.SINGLE_DEVICE, Mode.AUTO):
+        site = Site(chip, auto_devices=count if mode is Mode.AUTO else 0)
+        return Placement(mode, site, op, avals, count, mode is Mode.AUTO, mesh)
     labels = op.labels()
-    split = {
-        name: {
-            label
-            for label, axes in sharding.splits_of(own, avals[name].sharding.spec)
-            if sharding.device_count(axes, mesh.shape) > 1
-        }
-        for name, own in labels.operands.items()
-    }
-    # Gathering a vector, such as a norm's scale, costs little. Gathering a larger operand does not.
-    never_split = labels.never_split()
-    highest_rank = max(aval.ndim for aval in avals.values())
-    large = [name for name, aval in avals.items() if aval.ndim >= min(highest_rank, 2)]
-    site = Site(chip, must_gather=next((name for name in large if split[name] & set(never_split)), None))
     in_results = {label for own in labels.results.values() for label in own}
+    splits_reduction = any(
+        label not in in_results and sharding.device_count(axes, mesh.shape) > 1
+        for name, own in labels.operands.items()
+        for label, axes in sharding.splits_of(own, avals[name].sharding.spec)
+    )
+    site = Site(chip, split_operand=sharding.split_where_needed_whole(op, avals))
     planned = sharding.plan(op, avals, mesh.shape, sharding.wanted_specs(op))
     local, shards = _per_device(op, planned), planned.shard_types(avals)
     local_avals = {name: shards[name] for name in local.labels().operands}
-    return Placement(mode, site, local, local_avals, any(own - in_results for own in split.values()), planned)
+    return Placement(
+        mode, site, local, local_avals, count, splits_reduction or mode is Mode.STATED, mesh, planned
+    )
 
 
 def _mode(mesh: AbstractMesh, devices: int | None) -> Mode:
@@ -80,58 +94,50 @@ def _mode(mesh: AbstractMesh, devices: int | None) -> Mode:
     return Mode.AUTO if mesh.empty or has_auto_axes or devices not in (None, mesh.size) else Mode.EXPLICIT
 
 
-def over_explicit_axes(op: Op, call: Call, mesh: AbstractMesh, planned: Plan, args: Named) -> Named:
+def _as_stated(
+    op: Op, avals: Avals, mesh: AbstractMesh, stated: Mapping[str, NamedSharding]
+) -> tuple[AbstractMesh, Avals] | None:
+    """The mesh, and the operands' types with the stated shardings, if those say how to split the op.
+
+    They do if they are on one mesh and cover every label that a kernel could split.
+    """
+    labels, meshes = op.labels(), {each.mesh.shape_tuple for each in stated.values()}
+    needed = {label for own in labels.operands.values() for label in own} - set(labels.never_split())
+    covered = {label for name in stated for label in labels.operands[name]}
+    if len(meshes) != 1 or not needed <= covered or not (mesh.empty or meshes == {mesh.shape_tuple}):
+        return None
+    mesh = next(iter(stated.values())).mesh.abstract_mesh if mesh.empty else mesh
+    specs = {name: (stated[name] if name in stated else aval.sharding).spec for name, aval in avals.items()}
+    # A constraint may split an axis unevenly, which `shard_map` cannot do.
+    for name, aval in avals.items():
+        entries = zip(aval.shape, sharding.spec_of(specs[name], aval.ndim), strict=True)
+        if any(size % sharding.device_count(axes, mesh.shape) for size, axes in entries):
+            return None
+    return mesh, {
+        name: jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=NamedSharding(mesh, specs[name]))
+        for name, aval in avals.items()
+    }
+
+
+def over_known_shardings(op: Op, call: Call, mesh: AbstractMesh, planned: Plan, args: Named) -> Named:
     """Reshards the operands as planned, and applies the op inside a `shard_map`."""
-    specs = {name: partition_spec(spec) for name, spec in planned.operands.items()}
     mapped = jax.shard_map(
-        lambda *shards: _on_shards(op, call, planned, shards),
+        lambda *shards: on_shards(op, call, planned, shards),
         mesh=mesh,
-        in_specs=tuple(specs.values()),
+        in_specs=tuple(map(partition_spec, planned.operands.values())),
         out_specs=[partition_spec(spec) for spec in planned.results.values()],
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
         check_vma=False,
     )
-    args = cast_operands(op, args)
-    placed = [jax.sharding.reshard(args[name], NamedSharding(mesh, spec)) for name, spec in specs.items()]
-    return dict(zip(planned.results, mapped(*placed), strict=True))
 
+    def placed(arg: jax.Array, spec: sharding.Spec) -> jax.Array:
+        # `shard_map` reshards along Auto axes by itself.
+        explicit = tuple(tuple(axis for axis in axes if axis in mesh.explicit_axes) for axes in spec)
+        return jax.sharding.reshard(arg, NamedSharding(mesh, partition_spec(explicit)))
 
-def over_auto_axes(op: Op, call: Call, args: Named) -> Named:
-    """Applies the op through `custom_partitioning`, which plans once XLA has chosen the shardings."""
-    labels = op.labels()
-
-    def partition(mesh: Any, operands: Any, results: Any) -> tuple[Any, ...]:
-        avals = dict(zip(labels.operands, operands, strict=True))
-        wanted = {name: result.sharding.spec for name, result in zip(labels.results, results, strict=True)}
-        planned = sharding.plan(op, avals, mesh.shape, wanted)
-
-        def on_shards(*shards: jax.Array) -> Arrays:
-            # Pallas reads the chip from the ambient mesh.
-            chip_only = AbstractMesh((), (), abstract_device=mesh.abstract_mesh.abstract_device)
-            with jax.sharding.use_abstract_mesh(chip_only):
-                return _on_shards(op, call, planned, shards)
-
-        def shardings(specs: Mapping[str, Spec]) -> list[NamedSharding]:
-            return [NamedSharding(mesh, partition_spec(spec)) for spec in specs.values()]
-
-        return mesh, on_shards, shardings(planned.results), tuple(shardings(planned.operands))
-
-    @custom_partitioning
-    def partitioned(*operands: jax.Array) -> Arrays:
-        # JAX traces this only to learn the result types. The code that runs comes from `partition`.
-        results = op.reference(dict(zip(labels.operands, operands, strict=True)))
-        return [results[name] for name in labels.results]
-
-    partitioned.def_partition(
-        partition,
-        sharding_rule=SdyShardingRule(
-            tuple(ArrayMapping(*own) for own in labels.operands.values()),
-            tuple(ArrayMapping(*own) for own in labels.results.values()),
-            need_replication_factors=labels.never_split(),
-        ),
-    )
-    args = cast_operands(op, args)
-    return dict(zip(labels.results, partitioned(*(args[name] for name in labels.operands)), strict=True))
+    args = op.cast_operands(args)
+    operands = [placed(args[name], spec) for name, spec in planned.operands.items()]
+    return dict(zip(planned.results, mapped(*operands), strict=True))
 
 
 def _per_device(op: Op, planned: Plan) -> Op:
@@ -143,7 +149,7 @@ def _per_device(op: Op, planned: Plan) -> Op:
     return dataclasses.replace(op, out_dtypes=Dtypes(op.out_dtypes | wide))
 
 
-def _on_shards(op: Op, call: Call, planned: Plan, shards: Arrays) -> Arrays:
+def on_shards(op: Op, call: Call, planned: Plan, shards: Arrays) -> Arrays:
     """One device's work, followed by the collectives that combine it with the other devices'."""
     args, local = dict(zip(planned.operands, shards, strict=True)), _per_device(op, planned)
     partial = call(local, {name: args[name] for name in local.labels().operands})

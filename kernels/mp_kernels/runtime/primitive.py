@@ -5,7 +5,6 @@ lowered, because only then are the chip and the mesh known.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.extend.core.primitives import dot_general_p
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from mp_kernels import compat
 from mp_kernels.backends.table import BACKENDS
 from mp_kernels.core import sharding
 from mp_kernels.core.errors import Refusal
@@ -27,6 +25,7 @@ from mp_kernels.core.op import (
     Contraction,
     CustomJvp,
     CustomTranspose,
+    KernelOp,
     Named,
     Op,
     TreeOp,
@@ -67,13 +66,19 @@ def by_name(op: Op, operands: Sequence[Any]) -> dict[str, Any]:
 
 
 def _bind(op: Op, request: Request, *args: jax.Array) -> Arrays:
-    needs_devices = False
-    if request.backend in BACKENDS and BACKENDS[request.backend].takes_auto_axes:
-        mesh = sharding.mesh_of(map(jax.typeof, args))
-        device = mesh.abstract_device
-        may_run = request.interpret or (mesh.empty if device is None else device.platform == "gpu")
-        needs_devices = may_run and (mesh.empty or bool(mesh.auto_axes))
-    return _PRIMITIVES[needs_devices, isinstance(op, TreeOp)].bind(*args, op=op, request=request)
+    return _PRIMITIVES[_reads_its_operands(op, request, args)].bind(*args, op=op, request=request)
+
+
+def _reads_its_operands(op: Op, request: Request, args: Arrays) -> bool:
+    """Whether lowering the op has to look at where its operands come from."""
+    if isinstance(op, TreeOp):
+        return True
+    if not isinstance(op, KernelOp) or "mosaic_tpu" not in op.family.modules:
+        return False
+    mesh = sharding.mesh_of(map(jax.typeof, args))
+    device = mesh.abstract_device
+    on_tpu = jax.default_backend() == "tpu" if device is None else device.platform == "tpu"
+    return lowering.follows_stated_shardings(request, on_tpu) and (mesh.empty or bool(mesh.auto_axes))
 
 
 def inheriting(request: Request) -> Call:
@@ -171,8 +176,8 @@ def _save_or_recompute(
     return eqn, eqn, no, yes, needed
 
 
-def _define(needs_devices: bool, for_trees: bool) -> Primitive:
-    primitive = Primitive("mp_op" + "_tree" * for_trees + "_auto" * needs_devices)
+def _define(reads_operands: bool) -> Primitive:
+    primitive = Primitive("mp_op_uncached" if reads_operands else "mp_op")
     primitive.multiple_results = True
     primitive.def_impl(_impl)
     primitive.def_abstract_eval(_abstract_eval)
@@ -180,17 +185,12 @@ def _define(needs_devices: bool, for_trees: bool) -> Primitive:
     ad.primitive_transposes[primitive] = _transpose
     batching.fancy_primitive_batchers[primitive] = _batch
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = _save_or_recompute
-    mlir.register_lowering(primitive, functools.partial(lowering.lower, inheriting), cacheable=not for_trees)
-    if needs_devices:
-        compat.require_devices_for_lowering(primitive)
+    rule = functools.partial(lowering.lower, inheriting)
+    mlir.register_lowering(primitive, rule, cacheable=not reads_operands)
     return primitive
 
 
-# The same rules are registered for four primitives, because JAX has two settings that belong to a primitive
-# and not to an equation:
-#
-# - `custom_partitioning` needs the real devices during lowering. A program whose primitives ask for them can
-#   have only one mesh and cannot be lowered for an abstract mesh, so only a named GPU backend asks.
-# - A cached lowering keeps deep models quick to compile, but it cannot see where its operands come from.
-#   Pytree ops need to see that, to find donated buffers and casts.
-_PRIMITIVES = {key: _define(*key) for key in itertools.product((False, True), repeat=2)}
+# A cached lowering keeps deep models quick to compile, but it cannot see where its operands come from. Pytree
+# ops need that to find donated buffers and casts, and TPU kernels to find shardings under Auto axes. Caching
+# is a setting of a primitive and not of an equation, so the same rules are registered for two primitives.
+_PRIMITIVES = {reads_operands: _define(reads_operands) for reads_operands in (False, True)}

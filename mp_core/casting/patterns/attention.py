@@ -78,15 +78,14 @@ def _replacement(whole: Value, weights: Value, value: Value, logits: Value, anch
     if any(root.flow.facts(bias.atom).is_differentiated for bias in inputs[3 : 3 + len(parts.biases)]):
         raise NearMiss(anchor, PATTERN, "its bias needs a gradient")
     # From here on, the values' last axis has the same label as that of the queries and the keys.
-    inputs[2] = Input(
-        inputs[2].atom, tuple(_FEATURES if label == own[-1] else label for label in inputs[2].labels)
-    )
+    labels = [given.labels for given in inputs]
+    labels[2] = tuple(_FEATURES if label == own[-1] else label for label in labels[2])
     result = [_FEATURES if label == own[-1] else label for label in whole.labels]
     sizes = dict(zip(result, root.aval.shape, strict=True)) | {KEYS: _size(key, KEYS), None: 1}
     attend = functools.partial(_attend, parts, axes, sizes, scale, is_causal, policy)
 
     def run(arrays: list[Any]) -> list[Any]:
-        y = _mapped(attend, axes.mapped, arrays, [given.labels for given in inputs])
+        y = _mapped(attend, axes.mapped, list(map(Input.constrained, inputs, arrays)), labels)
         order = (*axes.mapped, axes.batch, axes.queries, axes.heads, axes.repeats, _FEATURES)
         return [typed_like(arranged(as_stored(y), order, result), root.aval)]
 
@@ -171,7 +170,7 @@ def _without_repeated_heads(key: Value, value: Value, heads: str | None) -> tupl
             return None
         if source.aval.ndim != len(shape) + 1:
             return None
-        original = value_of(source, [*x.labels[: axis + 1], "copies", *x.labels[axis + 1 :]])
+        original = value_of(source, [*x.labels[: axis + 1], "copies", *x.labels[axis + 1 :]], x.constraint)
         if original.input is None or "copies" in original.input.labels:
             return None
         found.append((original, source.aval.shape[axis]))

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("copy", "pvary", "stop_gradient", "convert_element_type"), lambda x: x),
+    **dict.fromkeys(
+        ("copy", "pvary", "stop_gradient", "convert_element_type", "sharding_constraint"), lambda x: x
+    ),
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
     **{"max": np.maximum, "min": np.minimum, "sqrt": np.sqrt, "pow": np.power},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},

@@ -10,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
+from jax.sharding import NamedSharding, PartitionSpec
 
 from mp_core import compat
 from mp_core.casting import exemptions, table
 from mp_core.casting.dataflow import Dataflow
 from mp_core.casting.patterns import constants
+from mp_kernels.core.sharding import device_count
 
 # One label for each axis of an array, or None for an axis of size 1.
 Labels = tuple[str | None, ...]
@@ -151,11 +153,40 @@ def _is_inlined(eqn: JaxprEqn, flow: Dataflow) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
+class Constraint:
+    """A `with_sharding_constraint`, and the labels of the array that it was written for."""
+
+    sharding: NamedSharding
+    labels: Labels
+
+    def applied(self, x: Any, labels: Labels) -> Any:
+        """Constrains those axes of `x` that the original array has too, and leaves the others to XLA."""
+        spec, mesh = self.sharding.spec, self.sharding.mesh
+        entries = dict(zip(self.labels, (*spec, *[None] * len(self.labels)), strict=False))
+
+        def entry(label: str | None, size: int) -> Any:
+            axes = None if label is None else entries.get(label, PartitionSpec.UNCONSTRAINED)
+            if axes is None or axes is PartitionSpec.UNCONSTRAINED:
+                return axes
+            # There can be fewer key heads than the constraint has devices for.
+            divides = size % device_count(axes if isinstance(axes, tuple) else (axes,), mesh.shape) == 0
+            return axes if divides else PartitionSpec.UNCONSTRAINED
+
+        own = PartitionSpec(*map(entry, labels, np.shape(x)))
+        return jax.lax.with_sharding_constraint(x, self.sharding.update(spec=own)) if any(labels) else x
+
+
+@dataclasses.dataclass(frozen=True)
 class Input:
-    """A variable of the searched jaxpr, and the labels of its axes."""
+    """A variable of the searched jaxpr, the labels of its axes, and the nearest constraint that follows it."""
 
     atom: Any
     labels: Labels
+    constraint: Constraint | None = None
+
+    def constrained(self, x: Any) -> Any:
+        """Applies the constraint to the variable's value. A replacement removes the array that had it."""
+        return x if self.constraint is None else self.constraint.applied(x, self.labels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,11 +194,13 @@ class Value:
     """A node whose axes are labelled. Two values are equal if they have the same elements at the same labels.
 
     `input` is the same data as a variable of the searched jaxpr, if it is available as one.
+    `constraint` is the nearest one on the way from the node to the end of the pattern.
     """
 
     node: Node
     labels: Labels
     input: Input | None = dataclasses.field(default=None, compare=False)
+    constraint: Constraint | None = dataclasses.field(default=None, compare=False)
 
     @property
     def name(self) -> str:
@@ -186,7 +219,10 @@ class Value:
     @property
     def operands(self) -> list["Value"]:
         """The operands of an elementwise operation."""
-        return [value_of(operand, self.labels[: operand.aval.ndim]) for operand in self.node.operands]
+        return [
+            value_of(operand, self.labels[: operand.aval.ndim], self.constraint)
+            for operand in self.node.operands
+        ]
 
     def reduced(self, name: str, label: str) -> "Value | None":
         """If this is the reduction `name` along one axis, returns its operand with `label` on that axis."""
@@ -195,17 +231,20 @@ class Value:
         (operand,), axes, kept = self.node.operands, self.node.eqn.params["axes"], iter(self.labels)
         if sum(operand.aval.shape[axis] != 1 for axis in axes) != 1:
             return None
-        return value_of(operand, [label if axis in axes else next(kept) for axis in range(operand.aval.ndim)])
+        labels = [label if axis in axes else next(kept) for axis in range(operand.aval.ndim)]
+        return value_of(operand, labels, self.constraint)
 
 
-def value_of(node: Node, labels: Sequence[str | None]) -> Value:
+def value_of(node: Node, labels: Sequence[str | None], constraint: Constraint | None = None) -> Value:
     """Labels a node's axes, and follows the labels back through everything that only moves or casts it."""
     found = None
     while True:
         own = tuple(None if size == 1 else label for label, size in zip(labels, node.aval.shape, strict=True))
-        found = found if node.atom is None else Input(node.atom, own)
+        found = found if node.atom is None else Input(node.atom, own, constraint)
         if (behind := _behind(node, own)) is None:
-            return Value(node, own, found)
+            return Value(node, own, found, constraint)
+        if node.name == "sharding_constraint" and isinstance(node.eqn.params["sharding"], NamedSharding):
+            constraint = Constraint(node.eqn.params["sharding"], own)
         node, labels = behind
 
 
@@ -213,7 +252,7 @@ def _behind(node: Node, labels: Labels) -> tuple[Node, Sequence[str | None]] | N
     if not node.name or not node.operands:
         return None
     source, params = node.operands[0], node.eqn.params
-    if node.name in ("copy", "pvary"):
+    if node.name in ("copy", "pvary", "sharding_constraint"):
         return source, labels
     if node.name == "convert_element_type":
         dtypes = source.aval.dtype, node.aval.dtype

@@ -217,7 +217,8 @@ def _replacement(
 
     def run(arrays: list[Any]) -> list[Any]:
         operands = [
-            arranged(array, own.labels, whole.labels) for array, own in zip(arrays, inputs, strict=True)
+            arranged(own.constrained(array), own.labels, whole.labels)
+            for array, own in zip(arrays, inputs, strict=True)
         ]
         wide = [convert(operand, F32) for operand in operands[: len(rest)]]
         first, *second = sorted(operands[len(rest) :], key=lambda operand: actual_dtype(operand).itemsize)
@@ -265,7 +266,8 @@ def _addition(x: Value, root: Node, anchor: Node) -> list[Value] | None:
     return x.operands
 
 
-_BEFORE_THE_SUM = table.names("convert_element_type copy square integer_pow pow mul div")
+_BEFORE_THE_SUM = table.names("convert_element_type copy sharding_constraint square integer_pow pow mul div")
+_VIEWS = table.names("convert_element_type copy sharding_constraint reshape transpose")
 
 
 def _dtype_for_readers(root: Node) -> np.dtype:
@@ -273,7 +275,7 @@ def _dtype_for_readers(root: Node) -> np.dtype:
     dtypes, pending = set(), [root]
     while pending:
         for reader in pending.pop().readers:
-            if reader is not None and reader.name in ("copy", "reshape", "transpose", "convert_element_type"):
+            if reader is not None and reader.name in _VIEWS:
                 pending.append(reader)
             else:
                 policy = None if reader is None else reader.flow.products.get(reader.eqn)

@@ -192,4 +192,5 @@ def factors_of(product: Value, contracted: str) -> list[Value] | None:
     (summed, _), _ = node.eqn.params["dimension_numbers"]
     if sum(node.operands[0].aval.shape[axis] != 1 for axis in summed) != 1:
         return None
-    return list(map(value_of, node.operands, dot_operand_labels(node, product.labels, contracted)))
+    labels = dot_operand_labels(node, product.labels, contracted)
+    return [value_of(*pair, product.constraint) for pair in zip(node.operands, labels, strict=True)]

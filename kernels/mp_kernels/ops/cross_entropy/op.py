@@ -130,6 +130,9 @@ class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
         results = run({name: arg if name in _PARAMETERS else merged(arg) for name, arg in args.items()})
         return {name: result if name in _PARAMETERS else split(result) for name, result in results.items()}
 
+    def cast_operands(self, args: Named) -> Named:
+        return args | {name: args[name].astype(self.compute) for name in ("x", "w")}
+
     def per_device(self, shards: Shards) -> Op:
         return dataclasses.replace(
             self, vocabulary_axes=shards.splitting("w", len(self._group_axes) + self.w_axes.index("v"))

@@ -262,6 +262,11 @@ class Dot(KernelOp, XlaForm, Contraction, ShardedResults, CustomJvp, CustomTrans
     def cast_operands(self, args: Named) -> Named:
         return args | {name: cast(args[name], self.compute) for name in ("lhs", "rhs")}
 
+    def gains_from_shards(self) -> bool:
+        # The GEMM can round its own result unless the contraction is split, which only the shards show.
+        is_rounded = self.compute in (BF16, F16) and self.out_dtypes["y"] == self.compute
+        return is_rounded and not self._has_epilogue and self.fp8 is None
+
     def can_reduce_scatter(self) -> bool:
         return not self._has_epilogue
 

@@ -46,7 +46,10 @@ def rms_backward_sums(
     row = None if multiplier is None else multiplier.reshape(1, -1)
     zeros = {"dscale": jnp.zeros(x.shape[-1], F32)}
     return _over_blocks(
-        lambda x, dy: reference.backward_sums(x, row, dy, eps, False, (0,)), [x, dy], block, zeros
+        lambda x, dy: reference.backward_sums(x, row, dy, reference.row_statistics(x, eps, False), (0,)),
+        [x, dy],
+        block,
+        zeros,
     )
 
 
@@ -61,7 +64,7 @@ def centred_backward(
     row = None if multiplier is None else multiplier.reshape(1, -1)
 
     def on_block(x: jax.Array, dy: jax.Array) -> tuple[jax.Array, Named]:
-        sums, gradients = reference.backward_sums(x, row, dy, eps, True, (0,))
+        sums, gradients = reference.backward_sums(x, row, dy, reference.row_statistics(x, eps, True), (0,))
         return reference.backward(x, row, dy, *sums).astype(dtype), gradients
 
     zeros = dict.fromkeys(("dscale", "dbias"), jnp.zeros(x.shape[-1], F32))

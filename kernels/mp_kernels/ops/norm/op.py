@@ -6,7 +6,7 @@ runs, because JAX transposes it into the gradient op, which has the fused backwa
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -15,7 +15,7 @@ import numpy as np
 from mp_kernels import compat
 from mp_kernels.core.arrays import BF16, F16, F32
 from mp_kernels.core.family import Family
-from mp_kernels.core.labels import Labels, Reduction
+from mp_kernels.core.labels import Axes, Labels, Reduction
 from mp_kernels.core.op import (
     Avals,
     Batchable,
@@ -109,7 +109,12 @@ class _NormOp(Batchable):
 class _NormKernelOp(_NormOp, KernelOp, XlaForm):
     """What the forward and the gradient op share: kernels that see `[groups, rows, width]`."""
 
+    row_mesh_axes: Axes = ()  # In the op that one device runs, the mesh axes that split each row.
+
     family: ClassVar[Family] = FAMILY
+
+    def across_devices(self, splits: Mapping[str, Axes]) -> Op:
+        return dataclasses.replace(self, row_mesh_axes=splits.get("d", ()))
 
     def _sizes(self, x: Any) -> tuple[int, int, int]:
         rows = math.prod(x.shape[axis] for axis in self._row_axes)
@@ -176,7 +181,7 @@ class Norm(_NormKernelOp, CustomJvp):
         if block:
             statistics = cpu.row_statistics(rows, self.eps, self.centred, block)
         else:
-            statistics = reference.row_statistics(x, self.eps, self.centred, check)
+            statistics = reference.row_statistics(x, self.eps, self.centred, check, self.row_mesh_axes)
         y = reference.forward(x, wide.get("scale"), wide.get("bias"), statistics)
         return self._rounded(y=y, sum=rows)
 
@@ -251,7 +256,8 @@ class NormGradient(_NormKernelOp):
         if block:
             sums, gradients = cpu.rms_backward_sums(args["x"], scale, args["dy"], self.eps, block)
         else:
-            sums, gradients = reference.backward_sums(x, scale, dy, self.eps, self.centred, self._row_axes)
+            rows = reference.row_statistics(x, self.eps, self.centred, mesh_axes=self.row_mesh_axes)
+            sums, gradients = reference.backward_sums(x, scale, dy, rows, self._row_axes)
         dx = reference.backward(x, scale, dy, *sums)
         if "dsum" in wide:
             dx += wide["dsum"]

@@ -95,7 +95,7 @@ class _GradientOp(TreeOp):
 class Unscale(_GradientOp):
     """Returns each leaf times `inv_scale`, under the leaf's name, and the `flag`."""
 
-    donated: frozenset[str] = frozenset()
+    donated: tuple[str, ...] = ()
 
     def labels(self) -> Labels:
         operands = self._operand_labels()
@@ -104,7 +104,7 @@ class Unscale(_GradientOp):
         return Labels(operands, results, {"flag": Reduction.SUM}, sources=sources)
 
     def with_donated(self, donated: Collection[str]) -> Self:
-        return dataclasses.replace(self, donated=frozenset(donated))
+        return dataclasses.replace(self, donated=tuple(donated))
 
     def reference(self, args: Named) -> Named:
         return self._in_jnp(args, self.leaves)
@@ -116,9 +116,8 @@ class Unscale(_GradientOp):
 
     def problem(self, avals: Avals, leaves: Sequence[str]) -> UnscaleProblem:
         out_dtypes = tuple(self.out_dtypes[leaf] for leaf in leaves)
-        in_place = tuple(
-            leaf in self.donated and avals[leaf].dtype == self.out_dtypes[leaf] for leaf in leaves
-        )
+        donated = set(self.donated)
+        in_place = tuple(leaf in donated and avals[leaf].dtype == self.out_dtypes[leaf] for leaf in leaves)
         return UnscaleProblem(*self._common_fields(avals, leaves), out_dtypes, in_place)
 
     def in_kernel(self, launch: Launch, leaves: Sequence[str], args: Named) -> Named:
