@@ -36,6 +36,7 @@ def autotune(fn: Callable[..., Any], *args: Any) -> Report:
     """
     device = program.default_device()
     chip = chips.of_device(device)
-    placements = [program.placement(eqn, chip) for eqn, _ in program.equations(fn, args, chip) if is_op(eqn)]
-    search.tune([(placement.op, placement.avals) for placement in placements], device)
+    placements = [each.placement(chip) for each in program.equations(fn, args, chip) if is_op(each.eqn)]
+    # Where XLA chooses the shardings, the shapes to time are unknown.
+    search.tune([(each.op, each.avals) for each in placements if not each.site.auto_devices], device)
     return explain(fn, *args)

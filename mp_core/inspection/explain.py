@@ -17,7 +17,7 @@ from mp_core.inspection import program
 from mp_core.inspection.tables import aligned
 from mp_kernels.core import chips
 from mp_kernels.core.errors import describe
-from mp_kernels.runtime import dispatch
+from mp_kernels.runtime import auto_axes, dispatch
 from mp_kernels.runtime.primitive import is_op
 
 Target: TypeAlias = Literal["a100", "h100", "b200", "v4", "v5e", "v5p", "v6e", "v7x"]
@@ -61,8 +61,9 @@ def explain(fn: Callable[..., Any], *args: Any, target: Target | None = None) ->
 
     Args:
         fn: The function to examine. It is traced, but not run.
-        *args: Its arguments. Arrays may be replaced by `jax.ShapeDtypeStruct`s, and shardings are read from
-            their types. Arguments that are not arrays are static.
+        *args: Its arguments. Arrays may be replaced by `jax.ShapeDtypeStruct`s. Arguments that are not arrays
+            are static. Shardings are read from the arrays, from `jit(in_shardings=...)` and from the
+            constraints in `fn`. If there are none and no mesh is set, the report is for one device.
         target: The chip to report on, which does not have to be present. The default is the default device.
 
     Returns:
@@ -89,11 +90,11 @@ def explain(fn: Callable[..., Any], *args: Any, target: Target | None = None) ->
     with collecting() as remarks:
         equations = program.equations(fn, args, chip)
     rows = [
-        _with_exemption(_op_row(eqn, chip) if is_op(eqn) else _dot_row(eqn), exemption)
-        for eqn, exemption in equations
-        if is_op(eqn)
-        or eqn.primitive.name in ("dot_general", "ragged_dot_general")
-        or (exemption and eqn.primitive.name == "conv_general_dilated")
+        _with_exemption(_op_row(each, chip) if is_op(each.eqn) else _dot_row(each.eqn), each.exemption)
+        for each in equations
+        if is_op(each.eqn)
+        or each.eqn.primitive.name in ("dot_general", "ragged_dot_general")
+        or (each.exemption and each.eqn.primitive.name == "conv_general_dilated")
     ]
     rows += [
         _row(eqn, op, "xla", reason, [v.aval for v in eqn.invars[:1]], "") for eqn, op, reason in remarks
@@ -107,9 +108,12 @@ def _with_exemption(row: Row, exemption: Exemption | None) -> Row:
     return dataclasses.replace(row, reason=f"{row.reason}; not in half precision, because {exemption.value}")
 
 
-def _op_row(eqn: JaxprEqn, chip: chips.Chip) -> Row:
-    op, placement = eqn.params["op"], program.placement(eqn, chip)
-    choice = dispatch.choose(placement.op, placement.avals, eqn.params["request"], placement.site)
+def _op_row(equation: program.Equation, chip: chips.Chip) -> Row:
+    eqn, placement = equation.eqn, equation.placement(chip)
+    op, request = eqn.params["op"], eqn.params["request"]
+    choice = dispatch.choose(placement.op, placement.avals, request, placement.site)
+    if placement.site.auto_devices and choice.backend != "jnp":
+        choice = auto_axes.foreseen(choice, request, placement, equation.stated_by_name)
     fields = dataclasses.asdict(choice.tiles) if choice.tiles else {}
     tiles = " ".join(f"{name}={value}" for name, value in fields.items())
     # A product casts its factors inside the op. The row shows the dtypes that are multiplied.

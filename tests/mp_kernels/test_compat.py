@@ -26,7 +26,7 @@ CPUS = jax.devices("cpu")
 _FORWARD, _BACKWARD = "_dot_product_attention_fwd_impl", "_dot_product_attention_bwd_impl"
 
 
-def probe(read, needs_devices=False):
+def probe(read):
     """Returns an identity function, and a list that gets `read(ctx, operand)` whenever it is lowered."""
     seen, primitive = [], Primitive("probe")
     primitive.def_abstract_eval(lambda x: x)
@@ -38,8 +38,6 @@ def probe(read, needs_devices=False):
         return [x]
 
     mlir.register_lowering(primitive, lower, cacheable=False)
-    if needs_devices:
-        compat.require_devices_for_lowering(primitive)
     return primitive.bind, seen
 
 
@@ -48,11 +46,28 @@ def split_over(devices):
     return S(X.shape, X.dtype, sharding=jax.NamedSharding(mesh, jax.P("data")))
 
 
-@pytest.mark.parametrize("needs_devices", [False, True])
-def test_the_devices_of_a_program(needs_devices):
-    fn, seen = probe(lambda ctx, _: (compat.lowering_devices(ctx), compat.device_count(ctx)), needs_devices)
+def test_the_devices_of_a_program():
+    fn, seen = probe(lambda ctx, _: (compat.lowering_devices(ctx), compat.device_count(ctx)))
     jax.jit(fn).lower(split_over(CPUS[1:3]))
-    assert compat.CAN_REQUIRE_DEVICES and seen == [(CPUS[1:3] if needs_devices else CPUS, 2)]
+    assert seen == [(CPUS, 2)]
+
+
+def test_the_names_of_the_partitioner():
+    assert compat.HAS_PARTITIONER and compat.uses_shardy()
+
+
+def test_a_stated_sharding_is_recognized():
+    fn, seen = probe(lambda _, value: compat.stated_sharding(value))
+    x = split_over(CPUS[:2])
+
+    def constrained(x, *spec):
+        return jax.lax.with_sharding_constraint(x + 1, split.update(spec=jax.P(*spec)))
+
+    split = x.sharding
+    program = [lambda x: x, lambda x: x.astype(BF16), lambda x: constrained(x, None)]
+    program += [lambda x: x + 1, lambda x: constrained(x, jax.P.UNCONSTRAINED)]
+    jax.jit(lambda x: [fn(part(x)) for part in program]).lower(x)
+    assert seen == [({"data": 2}, (("data",),))] * 2 + [({"data": 2}, ((),)), None, None]
 
 
 def test_the_devices_inside_shard_map():

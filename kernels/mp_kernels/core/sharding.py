@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
 
 from mp_kernels.core.labels import Axes, Labels, Reduction
-from mp_kernels.core.op import Avals, Contraction, Op, ShardedResults
+from mp_kernels.core.op import Avals, Contraction, Op, ShardedResults, TreeOp
 
 # For each dimension of an array, the mesh axes that split it.
 Spec = tuple[Axes, ...]
@@ -86,33 +86,32 @@ def plan(
     wanted: Mapping[str, PartitionSpec],
     *,
     for_kernel: bool = True,
-    uneven: bool = False,
 ) -> Plan:
     """Assigns mesh axes to labels so that as much data as possible stays where it is.
 
     `wanted` holds the shardings that some of the results should have. With `for_kernel=False`, any label may
-    be split, as XLA would split it. With `uneven=True`, a split need not divide its label, and the last shards
-    then end in padding.
+    be split, as XLA would split it.
     """
     labels = op.labels()
     sizes = labels.label_sizes(avals)
     forbidden = set(labels.never_split() if for_kernel else ())
-    # No array can use one mesh axis for two of its dimensions.
+    # A mesh axis splits one label. If it split both the tokens and the vocabulary of a loss, each token would
+    # meet only a part of the vocabulary. The leaves of a pytree never meet, so each has the mesh to itself.
+    groups = labels.operands.values() if isinstance(op, TreeOp) else [tuple(sizes)]
     mesh_axes_in_use: dict[str, list[set[str]]] = {}
-    for array_labels in (*labels.operands.values(), *labels.results.values()):
+    for group in groups:
         in_use: set[str] = set()
-        for label in array_labels:
+        for label in group:
             mesh_axes_in_use.setdefault(label, []).append(in_use)
     split: dict[str, Axes] = {}
 
     def try_split(label: str, axes: Axes) -> None:
-        free = all(in_use.isdisjoint(axes) for in_use in mesh_axes_in_use[label])
+        free = label not in forbidden and all(used.isdisjoint(axes) for used in mesh_axes_in_use[label])
         together = split.get(label, ()) + axes
-        divides = sizes[label] % device_count(together, mesh_shape) == 0
-        if label not in forbidden and free and (divides or uneven):
+        if free and sizes[label] % device_count(together, mesh_shape) == 0:
             split[label] = together
-            for in_use in mesh_axes_in_use[label]:
-                in_use.update(axes)
+            for used in mesh_axes_in_use[label]:
+                used.update(axes)
 
     for label, axes in _proposed_splits(op, labels, avals, wanted):
         if label not in split:
@@ -122,6 +121,18 @@ def plan(
     for name, axis in _axes_to_move(labels, avals, forbidden):
         for label in labels.operands[name]:
             try_split(label, (axis,))
+    return plan_of(op, split, sizes, mesh_shape, wanted)
+
+
+def plan_of(
+    op: Op,
+    split: Mapping[str, Axes],
+    sizes: Mapping[str, int],
+    mesh_shape: Mapping[str, int],
+    wanted: Mapping[str, PartitionSpec],
+) -> Plan:
+    """The plan that splits each label of `split` over those mesh axes."""
+    labels = op.labels()
 
     def scatter_axes(label: str, goal: Axes, partial: Axes) -> Axes:
         """The mesh axes that a reduce-scatter can add to this label's split, to reach `goal`."""

@@ -29,9 +29,11 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from mp_kernels import compat
 from mp_kernels.core import sharding
 from mp_kernels.core.labels import Labels
-from mp_kernels.core.op import Avals, Call, Contraction, KernelOp, Named, Op
+from mp_kernels.core.op import Avals, Call, KernelOp, Named, Op
 from mp_kernels.core.sharding import Plan, Spec
-from mp_kernels.runtime import device_grid, partition
+from mp_kernels.runtime import costs, device_grid, partition
+from mp_kernels.runtime.dispatch import Choice, Request
+from mp_kernels.runtime.partition import Placement
 
 TARGET = "mp_partitioned"
 
@@ -130,7 +132,11 @@ def _sharding_rule(labels: Labels, operands: Sequence[Any], results: Sequence[An
     """Tells Shardy, which propagates the shardings, which axes of the operands and results correspond."""
     named = list(labels.operands.values())
     named += [tuple(f"marker {axis}" for axis in range(aval.ndim)) for aval in operands[len(named) :]]
-    arrays = list(zip((*named, *labels.results.values()), (*operands, *results), strict=True))
+    named += labels.results.values()
+    # A norm's scale is cheap to reshard. If FSDP splits it, that must not decide how the rows are split.
+    apart = {(label,) for label in labels.unsplittable} if any(len(own) > 1 for own in named) else set()
+    named = [(f"vector {i}",) if own in apart else own for i, own in enumerate(named)]
+    arrays = list(zip(named, (*operands, *results), strict=True))
     sizes = {label: size for own, aval in arrays for label, size in zip(own, aval.shape, strict=True)}
     index = {label: i for i, label in enumerate(sizes)}
     mappings = [
@@ -199,17 +205,36 @@ def _plan(
     job: Job, avals: Avals, mesh_shape: Mapping[str, int], wanted: Mapping[str, PartitionSpec]
 ) -> tuple[Op, Call, Plan]:
     """The op to spread over the devices, the way to run each device's share of it, and the plan."""
-    if (
-        isinstance(job.op, KernelOp)
-        and not job.needs_kernel
-        and sharding.split_where_needed_whole(job.op, avals)
-    ):
-        planned = sharding.plan(job.op, avals, mesh_shape, wanted, for_kernel=False)
-        if (op := job.op.across_devices(planned.splits)) is not None:
-            return op, lambda op, args: op.reference(args), planned
-    # A constraint can split an axis unevenly, such as a vocabulary of 50,257. Zeros do not change a product.
-    uneven = isinstance(job.op, Contraction)
-    return job.op, job.on_device, sharding.plan(job.op, avals, mesh_shape, wanted, uneven=uneven)
+    if not job.needs_kernel and (found := _without_kernel(job.op, avals, mesh_shape, wanted)):
+        return found[0], lambda op, args: op.reference(args), found[1]
+    return job.op, job.on_device, costs.cheapest_plan(job.op, avals, mesh_shape, wanted)
+
+
+def _without_kernel(
+    op: Op, avals: Avals, mesh_shape: Mapping[str, int], wanted: Mapping[str, PartitionSpec]
+) -> tuple[Op, Plan] | None:
+    """If a kernel would need an operand resharded and the op's jnp form would not, that form and its plan."""
+    if not isinstance(op, KernelOp) or not sharding.split_where_needed_whole(op, avals):
+        return None
+    planned = costs.cheapest_plan(op, avals, mesh_shape, wanted, for_kernel=False)
+    spread = op.across_devices(planned.splits)
+    return None if spread is None else (spread, planned)
+
+
+def foreseen(
+    choice: Choice, request: Request, placed: Placement, stated: Mapping[str, NamedSharding]
+) -> Choice:
+    """What can be said of a kernel's choice before XLA has partitioned the program. `explain` prints it."""
+    op, known = placed.op, partition.as_stated(placed.op, placed.avals, placed.mesh, stated)
+    may_leave_kernel = not request.required and isinstance(op, KernelOp) and op.across_devices({}) is not None
+    if known is not None and may_leave_kernel and _without_kernel(op, known[1], known[0].shape, {}):
+        return Choice("jnp", f"{choice.backend} needs all of an axis that is split between devices")
+    reason = f"{choice.reason}; runs on each shard of {placed.devices} devices"
+    if known is None:
+        reason += ", but the sharding is unknown until XLA chooses it"
+        reason += ", and jnp runs if that splits an axis which the kernel needs whole" * may_leave_kernel
+    # The tiles depend on the shards' shapes.
+    return Choice(choice.backend, reason)
 
 
 def _without_padding(shard: jax.Array, shape: Sequence[int], spec: Spec) -> jax.Array:

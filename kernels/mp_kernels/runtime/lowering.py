@@ -15,7 +15,7 @@ from mp_kernels import compat
 from mp_kernels.backends.table import BACKENDS, without_deprecation_warning
 from mp_kernels.core import chips, sharding
 from mp_kernels.core.chips import Chip
-from mp_kernels.core.op import Arrays, Call, Composite, Named, Op, TreeOp, XlaForm, XlaTarget
+from mp_kernels.core.op import Arrays, Call, Composite, KernelOp, Named, Op, TreeOp, XlaForm, XlaTarget
 from mp_kernels.runtime import auto_axes, dispatch, partition
 from mp_kernels.runtime.dispatch import Choice, Request, Site
 from mp_kernels.runtime.partition import Mode, Placement
@@ -44,12 +44,13 @@ def lower(
         op = op.with_donated([name for name, value in values.items() if compat.is_donated(value)])
 
     count = compat.device_count(ctx)
-    stated = _stated_shardings(values) if follows_stated_shardings(request, platform == "tpu") else {}
+    stated = _stated_shardings(values) if follows_stated_shardings(op, request, platform == "tpu") else {}
 
     def decide(request: Request) -> tuple[Placement, Choice]:
         placement = partition.place(op, avals, chip, mesh, count, stated)
         site = dataclasses.replace(placement.site, exporting=compat.is_exporting(ctx))
-        return placement, dispatch.choose(placement.op, placement.avals, request, site)
+        choice = dispatch.choose(placement.op, placement.avals, request, site)
+        return dataclasses.replace(placement, site=site), choice
 
     placement, choice = decide(request)
     if isinstance(op, TreeOp) and choice.backend != "jnp" and platform == "cuda":
@@ -76,8 +77,10 @@ def lower(
     return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
 
 
-def follows_stated_shardings(request: Request, on_tpu: bool) -> bool:
+def follows_stated_shardings(op: Op, request: Request, on_tpu: bool) -> bool:
     """Whether an op may run a TPU kernel, which under Auto axes needs the program to state the shardings."""
+    if not isinstance(op, KernelOp | TreeOp) or "mosaic_tpu" not in op.family.modules:
+        return False
     return request.backend == "mosaic_tpu" or (on_tpu and request.backend == "auto")
 
 

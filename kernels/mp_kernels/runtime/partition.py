@@ -66,7 +66,7 @@ def place(
         _mode(mesh, devices),
         devices or mesh.size // sharding.device_count(mesh.manual_axes, mesh.shape),
     )
-    if mode is Mode.AUTO and (found := _as_stated(op, avals, mesh, stated)) is not None:
+    if mode is Mode.AUTO and (found := as_stated(op, avals, mesh, stated)) is not None:
         mode, (mesh, avals) = Mode.STATED, found
     if mode in (Mode.SINGLE_DEVICE, Mode.AUTO):
         site = Site(chip, auto_devices=count if mode is Mode.AUTO else 0)
@@ -94,7 +94,7 @@ def _mode(mesh: AbstractMesh, devices: int | None) -> Mode:
     return Mode.AUTO if mesh.empty or has_auto_axes or devices not in (None, mesh.size) else Mode.EXPLICIT
 
 
-def _as_stated(
+def as_stated(
     op: Op, avals: Avals, mesh: AbstractMesh, stated: Mapping[str, NamedSharding]
 ) -> tuple[AbstractMesh, Avals] | None:
     """The mesh, and the operands' types with the stated shardings, if those say how to split the op.
@@ -107,7 +107,7 @@ def _as_stated(
     if len(meshes) != 1 or not needed <= covered or not (mesh.empty or meshes == {mesh.shape_tuple}):
         return None
     mesh = next(iter(stated.values())).mesh.abstract_mesh if mesh.empty else mesh
-    specs = {name: (stated[name] if name in stated else aval.sharding).spec for name, aval in avals.items()}
+    specs = {name: stated.get(name, aval.sharding).spec for name, aval in avals.items()}
     # A constraint may split an axis unevenly, which `shard_map` cannot do.
     for name, aval in avals.items():
         entries = zip(aval.shape, sharding.spec_of(specs[name], aval.ndim), strict=True)

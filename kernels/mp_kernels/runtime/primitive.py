@@ -25,7 +25,6 @@ from mp_kernels.core.op import (
     Contraction,
     CustomJvp,
     CustomTranspose,
-    KernelOp,
     Named,
     Op,
     TreeOp,
@@ -73,12 +72,10 @@ def _reads_its_operands(op: Op, request: Request, args: Arrays) -> bool:
     """Whether lowering the op has to look at where its operands come from."""
     if isinstance(op, TreeOp):
         return True
-    if not isinstance(op, KernelOp) or "mosaic_tpu" not in op.family.modules:
-        return False
     mesh = sharding.mesh_of(map(jax.typeof, args))
     device = mesh.abstract_device
     on_tpu = jax.default_backend() == "tpu" if device is None else device.platform == "tpu"
-    return lowering.follows_stated_shardings(request, on_tpu) and (mesh.empty or bool(mesh.auto_axes))
+    return lowering.follows_stated_shardings(op, request, on_tpu) and (mesh.empty or bool(mesh.auto_axes))
 
 
 def inheriting(request: Request) -> Call:

@@ -178,7 +178,7 @@ class Constraint:
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """A variable of the searched jaxpr, the labels of its axes, and the nearest constraint that follows it."""
+    """A variable of the searched jaxpr, the labels of its axes, and the nearest constraint after it."""
 
     atom: Any
     labels: Labels

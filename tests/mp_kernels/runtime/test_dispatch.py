@@ -207,7 +207,7 @@ def test_auto_exports_without_kernels(target):
     assert not kernels_in(exported.mlir_module())
 
 
-def test_auto_leaves_auto_mesh_axes_to_xla():
+def test_auto_uses_kernels_on_every_kind_of_mesh():
     def lowered(kind, devices):
         device = CHIPS["h100"].abstract_mesh().abstract_device
         mesh = AbstractMesh((devices,), ("data",), (kind,), abstract_device=device)
@@ -218,21 +218,8 @@ def test_auto_leaves_auto_mesh_axes_to_xla():
 
     assert kernels_in(lowered(AxisType.Explicit, 4)) == {("rms_norm", GPU_BACKEND)}
     assert kernels_in(lowered(AxisType.Auto, 1)) == {("rms_norm", GPU_BACKEND)}
-    assert not kernels_in(text := lowered(AxisType.Auto, 4))
-    assert "CustomSPMDPartitioning" not in text
-
-
-def test_auto_works_in_a_program_with_two_meshes():
-    devices = jax.devices("cpu")[:4]
-    line = jax.make_mesh((4,), ("a",), (AxisType.Auto,), devices=devices)
-    square = jax.make_mesh((2, 2), ("b", "c"), (AxisType.Auto,) * 2, devices=devices)
-
-    @functools.partial(jax.jit, out_shardings=NamedSharding(square, jax.P("b", "c")))
-    def fn(x):
-        y = jax.lax.with_sharding_constraint(mp.rms_norm(x), NamedSharding(line, jax.P("a")))
-        return mp.rms_norm(y)
-
-    np.testing.assert_allclose(fn(np.full((8, 8), 3, F32)), 1, rtol=1e-5)
+    # Under Auto axes the kernel is traced only when XLA partitions the program.
+    assert "custom_call @mp_partitioned" in lowered(AxisType.Auto, 4)
 
 
 def test_a_pytree_kernel_reads_gradients_from_before_their_cast_to_f32():
@@ -262,14 +249,11 @@ def test_an_import_error_in_a_kernel_module_is_not_hidden(monkeypatch):
         mp.explain(norm_step, X, target="h100")
 
 
-WITHOUT_PRIVATE_SWITCH = """
+WITHOUT_PRIVATE_NAME = """
 import sys
 import jax, numpy as np
-import jax.experimental.custom_partitioning
-switch = jax._src.dispatch.prim_requires_devices_during_lowering
-del jax._src.dispatch.prim_requires_devices_during_lowering
+del jax._src.interpreters.mlir.build_mlir_module_helper
 import mp_core as mp
-jax._src.dispatch.prim_requires_devices_during_lowering = switch
 assert not {"jax.experimental.pallas", "optax", "flax", "haiku", "equinox"} & set(sys.modules)
 assert mp.rms_norm(np.full(4, 3.0), eps=0)[0] == 1
 mesh = jax.sharding.AbstractMesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
@@ -281,7 +265,7 @@ with mp.use_backend(sys.argv[1]):
 
 def test_the_import_loads_no_optional_module_and_survives_the_loss_of_a_private_name():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")])}
-    command = [sys.executable, "-c", WITHOUT_PRIVATE_SWITCH, GPU_BACKEND]
+    command = [sys.executable, "-c", WITHOUT_PRIVATE_NAME, GPU_BACKEND]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "can't be split over Auto mesh axes in JAX" in done.stdout

@@ -1,16 +1,13 @@
 """The ops on four CPU devices: one device's result, and no more communication than jnp needs."""
 
-import collections
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 
 import mp_core as mp
 from tests.support import oracles
@@ -25,10 +22,10 @@ from tests.support.backends import (
     needs_triton,
     requirements,
 )
+from tests.support.meshes import AUTO, EXPLICIT, make_mesh, run, sharded_as
 from tests.support.slow import slow_except
 from tests.support.tracing import with_gradients
 
-EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
 JNP, GPU, TPU = Backend("jnp", False), Backend(GPU_BACKEND, True), Backend("mosaic_tpu", True)
 TRITON, MOSAIC_GPU = Backend("triton", True), Backend("mosaic_gpu", True)
 MODES = [
@@ -43,39 +40,6 @@ in_every_mode = pytest.mark.parametrize("kind, backend", MODES, ids=lambda v: ge
 on_every_backend = pytest.mark.parametrize(
     "backend", [pytest.param(b, marks=requirements(b.name)) for b in (JNP, TRITON, TPU, MOSAIC_GPU)], ids=str
 )
-COLLECTIVE = re.compile(
-    r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\("
-)
-
-
-def make_mesh(*kinds):
-    return jax.make_mesh((2, 2), ("data", "model"), (kinds * 2)[:2], devices=jax.devices("cpu")[:4])
-
-
-def traffic(hlo):
-    """The elements that each kind of collective returns."""
-    counts = collections.Counter()
-    for types, kind in COLLECTIVE.findall(hlo):
-        shapes = re.findall(r"\w+\[([\d,]*)\]", types)
-        counts[kind] += sum(math.prod(int(n) for n in shape.split(",") if n) for shape in shapes)
-    return counts
-
-
-def run(mesh, fn, args, specs, out_specs=None):
-    """The results, the traffic, and the kernels in the partitioned program."""
-
-    def shardings(specs):
-        return jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
-
-    with jax.set_mesh(mesh):
-        args = jax.device_put(args, shardings(specs))
-        pinned = {} if out_specs is None else {"out_shardings": shardings(out_specs)}
-        compiled = jax.jit(fn, **pinned).lower(*args).compile()
-        return compiled(*args), traffic(compiled.as_text()), kernels_in(compiled.as_text())
-
-
-def sharded_as(array, mesh, spec):
-    return array.sharding.is_equivalent_to(NamedSharding(mesh, spec), array.ndim)
 
 
 MATMULS = {
@@ -342,36 +306,26 @@ def test_vmap_over_a_split_axis_and_jvp_under_explicit_axes():
         assert_accurate(sharded, alone, bound=3e-3)
 
 
-def test_tpu_kernels_refuse_auto_axes_and_name_the_ways_out():
-    args, specs = (np.ones((8, 128), BF16),), (P("data"),)
-    with pytest.raises(mp.UnsupportedError, match=r"(?s)Auto.*Explicit axes.*shard_map"):
-        run(make_mesh(AUTO), functools.partial(mp.rms_norm, **TPU.options), args, specs)
-    with mp.use_backend("mosaic_tpu", interpret=True):
-        y, _, kernels = run(make_mesh(AUTO), mp.rms_norm, args, specs)
-    assert not kernels
-    np.testing.assert_array_equal(f64(y), 1)
-
-
-def test_gpu_kernels_refuse_auto_axes_in_a_partly_manual_shard_map():
-    norm = functools.partial(mp.rms_norm, **GPU.options)
-    mapped = jax.shard_map(norm, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
-    with pytest.raises(mp.UnsupportedError, match="partly manual"):
-        run(make_mesh(AUTO), mapped, (np.ones((8, 128), BF16),), (P("data"),))
-
-
 def test_explain_reads_shardings_from_the_arguments():
-    def row(kind, spec, target, backend, shape=(64, 128)):
-        x = jax.ShapeDtypeStruct(shape, BF16, sharding=NamedSharding(make_mesh(kind), spec))
+    def row(spec, target, backend, shape=(64, 128)):
+        x = jax.ShapeDtypeStruct(shape, BF16, sharding=NamedSharding(make_mesh(EXPLICIT), spec))
         with mp.use_backend(backend):
             return mp.explain(mp.rms_norm, x, target=target).rows[0]
 
-    assert row(EXPLICIT, P("data"), "v5e", "mosaic_tpu").backend == "mosaic_tpu"
-    assert "Auto" in row(AUTO, P("data"), "v5e", "mosaic_tpu").reason
-    assert row(AUTO, P("data"), "h100", GPU_BACKEND).backend == GPU_BACKEND
-    assert "feature axis" in row(EXPLICIT, P(None, "model"), "h100", GPU_BACKEND).reason
+    assert row(P("data"), "v5e", "mosaic_tpu").backend == "mosaic_tpu"
+    assert "split between devices" in row(P(None, "model"), "h100", GPU_BACKEND).reason
     # The limit on size is a shard's.
-    assert row(EXPLICIT, P("data"), "h100", GPU_BACKEND, (2**19, 4096)).backend == GPU_BACKEND
-    assert row(EXPLICIT, P(), "h100", GPU_BACKEND, (2**19, 4096)).backend == "jnp"
+    assert row(P("data"), "h100", GPU_BACKEND, (2**19, 4096)).backend == GPU_BACKEND
+    assert row(P(), "h100", GPU_BACKEND, (2**19, 4096)).backend == "jnp"
+
+
+@pytest.mark.parametrize("w_spec", [P(None, "data"), P("data")], ids=str)
+def test_the_loss_with_its_tokens_and_its_weight_split_over_one_axis(w_spec):
+    args = normal(0, (8, 4), F32), normal(1, (4, 6), F32), np.arange(8) % 6
+    for fn in (mp.linear_cross_entropy, jax.value_and_grad(mp.linear_cross_entropy, (0, 1))):
+        sharded, _, _ = run(make_mesh(EXPLICIT), fn, args, (P("data"), w_spec, P("data")))
+        for actual, expected in zip(jax.tree.leaves(sharded), jax.tree.leaves(fn(*args)), strict=True):
+            assert_accurate(actual, expected, bound=1e-5)
 
 
 def test_a_bias_may_be_split_along_the_rows_axis():

@@ -74,7 +74,9 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
             for name in self.out_dtypes
         }
         sums = {name: Reduction.SUM for name in results if name != "centered_key"}
-        return Labels(operands, results, sums, unsplittable=("t", "s", "h"))
+        # The keys do not depend on the queries, so the query heads that share a key head can be split.
+        sources = {"centered_key": tuple(name for name in operands if name != "query")}
+        return Labels(operands, results, sums, unsplittable=("t", "s", "h"), sources=sources)
 
     def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:
         new = (f"b{len(self.batch)}",)

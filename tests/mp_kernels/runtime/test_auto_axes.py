@@ -1,0 +1,393 @@
+"""The ops under Auto mesh axes, on four CPU devices that stand in for GPUs."""
+
+import functools
+import os
+import pathlib
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+from jax.lax import with_sharding_constraint
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+
+import mp_core as mp
+from mp_kernels import compat
+from mp_kernels.core import chips
+from mp_kernels.core.chips import CHIPS
+from mp_kernels.runtime import auto_axes, device_grid, dispatch
+from tests.mp_kernels.ops.test_cudnn import model_of_cudnn
+from tests.support import attention
+from tests.support.accuracy import BOUNDS, assert_accurate, f64, normal
+from tests.support.backends import BF16, F32, GPU_BACKEND
+from tests.support.meshes import AUTO, EXPLICIT, make_mesh, run, sharded_as
+from tests.support.slow import slow_except
+from tests.support.tracing import with_gradients
+
+CPUS = jax.devices("cpu")[:4]
+ROOT = pathlib.Path(__file__).parents[3]
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Chooses backends as on an H100, and lists each kernel's op with the shape of its first operand.
+
+    A model stands in for cuDNN, and the op's jnp form for a Pallas kernel.
+    """
+    launches, run_kernel = [], dispatch.run
+
+    def stand_in(op, choice, request, args):
+        launches.append((op.name, next(iter(args.values())).shape))
+        return run_kernel(op, choice, request, args) if choice.backend == "cudnn" else op.reference(args)
+
+    monkeypatch.setattr(dispatch, "run", stand_in)
+    monkeypatch.setattr(compat, "cudnn_attention", model_of_cudnn)
+    monkeypatch.setattr(chips, "identify", lambda *_: CHIPS["h100"])
+    # The same key must not stand for a real kernel in another test, here or in the persistent cache.
+    monkeypatch.setattr(auto_axes, "_source_digest", functools.partial(bytes, os.urandom(8)))
+    auto_axes._partitioned.cache_clear()
+    yield launches
+    auto_axes._partitioned.cache_clear()
+
+
+def assert_same(actual, expected, bound=None):
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert_accurate(a, e, bound=bound)
+
+
+def attend(*args):
+    return mp.dot_product_attention(*args, is_causal=True)
+
+
+ATTENTION = {
+    # The key heads, the queries' spec, the keys' spec, and the shard as [batch, length, key heads, repeats].
+    "batch and heads": (2, P("data", None, "model"), P("data", None, "model"), (2, 8, 1, 2)),
+    "batch twice": (2, P(("model", "data")), P(("model", "data")), (1, 8, 2, 2)),
+    "one key head": (1, P("data", None, "model"), P("data"), (2, 8, 1, 2)),
+    "more devices than key heads": (2, P(None, None, ("data", "model")), P(), (4, 8, 1, 1)),
+    "sequence": (2, P("data", "model"), P("data", "model"), (1, 8, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("layout", slow_except(ATTENTION, "more devices than key heads", "sequence"))
+def test_attention_runs_on_shards_and_gathers_nothing(layout, launched):
+    key_heads, queries, keys, shard = ATTENTION[layout]
+    args = attention.operands(BF16, batch=4, queries=8, keys=8, key_heads=key_heads)
+    specs = queries, queries, keys, keys
+    results, moved, _ = run(make_mesh(AUTO), with_gradients(attend), args, [*specs], (queries, specs[1:]))
+    assert launched == [
+        (name, (*shard, 16)) for name in ("dot_product_attention", "dot_product_attention_bwd")
+    ]
+    # cuDNN rounds each device's part of the keys' gradient, and the sum of the parts is rounded again.
+    bound = BOUNDS["bfloat16"] * (1 if queries == keys else 2**0.5)
+    assert_same(results, attention.oracle(*args, is_causal=True)[:2], bound)
+    # Where the keys are not split, their gradients have to be put together again.
+    assert moved["all-gather"] <= (2 * args[2].size if keys == P() else 0)
+
+
+NORMS = {
+    "add_rms_norm": lambda x, scale: mp.add_rms_norm(x, x * x, scale)[0],
+    "layer_norm": lambda x, scale: mp.layer_norm(x + 3, scale, scale),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("spec", [P("data", "model"), P("data", None, "model")], ids=["rows", "features"])
+def test_a_norm_uses_its_kernel_unless_its_rows_are_split(name, spec, launched):
+    args = normal(0, (4, 6, 32), F32), normal(1, (4, 6, 32), F32), normal(2, (32,), F32)
+    fn = with_gradients(NORMS[name])
+    results, moved, _ = run(make_mesh(AUTO), fn, args, (spec, spec, P("data")), (spec, (spec, P("data"))))
+    assert {shape for _, shape in launched} == ({(2, 3, 32)} if len(spec) == 2 else set())
+    assert moved["all-gather"] + moved["all-to-all"] <= 4 * args[2].size
+    with mp.use_backend("jnp"):
+        assert_same(results, jax.jit(fn)(*args), bound=1e-5)
+
+
+def test_pytree_ops_run_on_each_leafs_shard(launched):
+    tree = [normal(0, (8, 6), BF16), normal(1, (3, 10), F32), normal(2, (7,), F32)]
+    specs = [P("data", "model"), P(None, "model"), P()]
+
+    def fn(tree):
+        return mp.unscale_and_check(tree, 2), mp.grad_stats(tree, 2).norm
+
+    ((leaves, finite), norm), moved, _ = run(make_mesh(AUTO), fn, (tree,), (specs,))
+    assert {name for name, _ in launched} == {"unscale_and_check", "grad_stats"}
+    assert finite and set(moved) == {"all-reduce"}
+    assert_same(leaves, [f64(leaf) / 2 for leaf in tree])
+    assert_accurate(norm, np.sqrt(sum((f64(leaf) ** 2).sum() for leaf in tree)) / 2)
+
+
+PRODUCTS = {
+    # The specs of both factors and of the result.
+    "fsdp and columns": (P("data"), P("data", "model"), P("data", "model")),
+    "contraction": (P("data", "model"), P("model", "data"), P("data")),
+    "scattered": (P("data", "model"), P("model"), P(("data", "model"))),
+}
+
+
+@pytest.mark.parametrize("layout", PRODUCTS)
+def test_a_product_sends_no_more_than_jnps(layout, launched):
+    a_spec, b_spec, y_spec = PRODUCTS[layout]
+    a, b, g = normal(0, (64, 32), BF16), normal(1, (32, 48), BF16), normal(2, (64, 48), BF16)
+    (results, ours, _), (_, plain, _) = (
+        run(
+            make_mesh(AUTO),
+            with_gradients(fn),
+            (g, a, b),
+            (y_spec, a_spec, b_spec),
+            (y_spec, (a_spec, b_spec)),
+        )
+        for fn in (mp.matmul, jnp.matmul)
+    )
+    assert_same(results, (f64(a) @ f64(b), f64(g) @ f64(b).T, f64(a).T @ f64(g)))
+    assert ours["all-gather"] <= plain["all-gather"] and ours.total() <= plain.total()
+
+
+def test_a_split_contraction_is_summed_in_f32(launched):
+    # The halves of the sum are 257 and -256. Rounded to bf16 before they meet, they would cancel.
+    a, b = np.ones((4, 4), BF16), np.repeat(np.array([[256], [1], [-256], [0]], BF16), 4, 1)
+    y, _, _ = run(make_mesh(AUTO), mp.matmul, (a, b), (P(None, "model"), P("model")))
+    np.testing.assert_array_equal(f64(y), 1)
+
+
+def test_a_product_keeps_an_uneven_split(launched):
+    def fn(a, b, c):
+        # The padding of the last shard holds zeros at first, and the division turns them into NaN.
+        hidden = with_sharding_constraint(mp.matmul(a, b), P(None, ("data", "model")))
+        c = with_sharding_constraint(c, P(("data", "model")))
+        return mp.matmul(hidden / hidden, c / c)
+
+    args = normal(0, (8, 16), BF16), normal(1, (16, 9), BF16), normal(2, (9, 4), BF16)
+    y, moved, _ = run(make_mesh(AUTO), fn, args, (P(), P(), P()))
+    np.testing.assert_array_equal(f64(y), 9)
+    assert set(moved) == {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    "w_spec", [P("data"), pytest.param(P(None, "model"), marks=pytest.mark.slow)], ids=str
+)
+def test_the_loss_sums_its_gradient_across_devices_once(w_spec, launched):
+    args = normal(0, (4, 8, 16), F32), normal(1, (16, 64), F32), np.arange(32).reshape(4, 8)
+    fn = jax.value_and_grad(functools.partial(mp.linear_cross_entropy, chunk_size=4), (0, 1))
+    results, moved, _ = run(
+        make_mesh(AUTO), fn, args, (P("data"), w_spec, P("data")), (P(), (P("data"), w_spec))
+    )
+    assert moved["all-gather"] <= args[1].size and moved["all-reduce"] < 2 * args[1].size
+    assert_same(results, jax.jit(fn)(*args), bound=1e-5)
+
+
+def test_a_program_can_have_two_meshes(launched):
+    line, square = Mesh(CPUS, ("a",)), make_mesh(AUTO)
+
+    @functools.partial(jax.jit, out_shardings=NamedSharding(square, P("data", "model")))
+    def fn(x):
+        y = mp.add_rms_norm(*[with_sharding_constraint(x, NamedSharding(line, P("a")))] * 2)[0]
+        return mp.add_rms_norm(*[with_sharding_constraint(y, NamedSharding(square, P(None, "model")))] * 2)[0]
+
+    np.testing.assert_allclose(fn(np.full((8, 6, 16), 3, F32)), 1, rtol=1e-5)
+    assert [shape for _, shape in launched] == [(2, 6, 16), (4, 3, 16)]
+
+
+@pytest.mark.parametrize("manual", ["data", "model"])
+def test_a_shard_map_may_leave_axes_to_xla(manual, launched):
+    (free,) = {"data", "model"} - {manual}
+
+    def layer(x, scale):
+        return mp.rms_norm(with_sharding_constraint(x, P(free)), scale[0])
+
+    args = normal(0, (8, 32), F32), normal(1, (8, 32), F32), normal(2, (2, 32), F32)
+    fn = with_gradients(jax.shard_map(layer, in_specs=P(manual), out_specs=P(manual), axis_names={manual}))
+    results, moved, _ = run(make_mesh(AUTO), fn, args, (P((manual, free)), P((manual, free)), P(manual)))
+    assert launched == [("rms_norm_bwd", (2, 32))] and set(moved) == {"all-reduce"}
+    halves = with_gradients(lambda x, scale: jax.vmap(mp.rms_norm)(x.reshape(2, 4, 32), scale).reshape(8, 32))
+    with mp.use_backend("jnp"):
+        assert_same(results, jax.jit(halves)(*args), bound=1e-5)
+
+
+def in_a_subprocess(script, *args, **variables):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
+    environment = os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"} | variables
+    done = subprocess.run(
+        [sys.executable, "-c", script, *args], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+# XLA numbers the devices inside the `shard_map` in the order of the result's sharding.
+ON_TWELVE_DEVICES = """
+import itertools, jax, numpy as np
+import mp_core as mp
+from mp_kernels.runtime import lowering
+lowering._PARTITIONED_PLATFORMS = ("cpu",)
+a, b = (np.random.default_rng(i).integers(-2, 3, (2, 12, 12)).astype("float16") for i in range(2))
+for names in itertools.permutations("mxy"):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), [{"m": 2, "x": 2, "y": 3}[n] for n in names]), names)
+    for rows, inner in ("xy", "yx"):
+        def product(a, b):
+            a = jax.lax.with_sharding_constraint(a[0], jax.P(rows, inner))
+            b = jax.lax.with_sharding_constraint(b[0], jax.P(inner))
+            return jax.lax.with_sharding_constraint(mp.matmul(a, b), jax.P(rows))[None]
+        with jax.set_mesh(mesh):
+            fn = jax.jit(jax.shard_map(product, in_specs=jax.P("m"), out_specs=jax.P("m"), axis_names={"m"}))
+            assert "mp_partitioned" in fn.lower(a, b).as_text()
+            assert "all-gather" not in fn.lower(a, b).compile().as_text()
+            np.testing.assert_array_equal(fn(a, b), a @ b)
+"""
+
+
+def test_sums_reach_the_right_devices_with_a_manual_axis_and_two_auto_axes():
+    in_a_subprocess(ON_TWELVE_DEVICES, JAX_NUM_CPU_DEVICES="12")
+
+
+@pytest.mark.parametrize("sizes", [(2, 3), (3, 2), (4, 3, 2), (6, 10)], ids=str)
+def test_every_sharding_of_a_mesh_is_understood(sizes):
+    names = "abc"[: len(sizes)]
+    mesh = AbstractMesh(sizes, tuple(names))
+    specs = [P(*names), P(*names[::-1]), P(tuple(names[::-1])), P(None, names[-1]), P(names[0]), P()]
+    shardings = [(NamedSharding(mesh, spec)._to_xla_hlo_sharding(3), 3) for spec in specs]
+    grid = device_grid.fitting(mesh.size, shardings)
+    assert [(grid.sharding_of(grid.spec_of(*pair)), 3) for pair in shardings] == shardings
+
+
+COUNTS_CACHE_HITS = """
+import sys, jax, numpy as np
+import mp_core as mp
+from mp_kernels.runtime import lowering
+lowering._PARTITIONED_PLATFORMS = ("cpu",)
+events = []
+jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
+mesh = jax.sharding.Mesh(jax.devices(), "a")
+x = jax.device_put(np.ones((8, 8), "float16"), jax.NamedSharding(mesh, jax.P("a")))
+for z_loss in map(float, sys.argv[1:]):
+    lowered = jax.jit(lambda x: mp.linear_cross_entropy(x, x, np.arange(8), z_loss=z_loss)).lower(x)
+    assert "mp_partitioned" in lowered.as_text()
+    events.clear()
+    print(round(float(lowered.compile()(x))), "/jax/compilation_cache/cache_hits" in events)
+"""
+
+
+def test_the_persistent_cache_hits_in_a_second_process_and_tells_ops_apart(tmp_path):
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    assert in_a_subprocess(COUNTS_CACHE_HITS, "0", PYTHONHASHSEED="1", **cache) == "2 False\n"
+    assert in_a_subprocess(COUNTS_CACHE_HITS, "1", "0", PYTHONHASHSEED="2", **cache) == "104 False\n2 True\n"
+
+
+def test_the_jnp_backend_and_exported_programs_have_no_custom_call(launched):
+    x = jax.ShapeDtypeStruct((8, 16), BF16, sharding=NamedSharding(make_mesh(AUTO), P("data")))
+
+    def fn(x):
+        return mp.matmul(mp.add_rms_norm(x, x)[0], x.T)
+
+    assert jax.jit(fn).lower(x).as_text().count(f"@{auto_axes.TARGET}") == 2
+    assert auto_axes.TARGET not in jax.export.export(jax.jit(fn))(x).mlir_module()
+    with mp.use_backend("jnp"):
+        assert auto_axes.TARGET not in jax.jit(fn).lower(x).as_text()
+
+
+def test_without_shardy_xla_partitions_the_ops(launched, monkeypatch):
+    monkeypatch.setattr(compat, "uses_shardy", lambda: False)
+    x = jax.ShapeDtypeStruct((8, 16), BF16, sharding=NamedSharding(make_mesh(AUTO), P("data")))
+
+    def fn(x):
+        return mp.matmul(mp.add_rms_norm(x, x)[0], x.T)
+
+    assert auto_axes.TARGET not in jax.jit(fn).lower(x).as_text()
+    assert "without the Shardy partitioner" in mp.explain(fn, x, target="h100").rows[0].reason
+
+
+def test_explain_says_what_it_knows_of_the_shardings():
+    def row(fn, spec, shape=(64, 128), target="h100"):
+        jitted = jax.jit(fn, in_shardings=NamedSharding(make_mesh(AUTO), spec))
+        return mp.explain(jitted, jax.ShapeDtypeStruct(shape, BF16), target=target).rows[0]
+
+    def norm(x):
+        return mp.add_rms_norm(x, x)
+
+    known, unknown = row(norm, P("data")), row(lambda x: norm(x * 2), P("data"))
+    assert known.backend == unknown.backend == GPU_BACKEND and known.tiles == unknown.tiles == ""
+    assert "4 devices" in known.reason and "unknown" not in known.reason and "unknown" in unknown.reason
+    assert row(norm, P(None, "model")).backend == "jnp"
+    # The limit on size is a shard's.
+    assert row(norm, P(("data", "model")), (2**20, 4096)).backend == GPU_BACKEND
+    assert row(norm, P(("data", "model")), (2**21, 4096)).backend == "jnp"
+    assert "needs to know its operands' shardings" in row(lambda x: norm(x * 2), P(), target="v5e").reason
+
+
+def _constrained(x, spec=None):
+    return with_sharding_constraint(x * 2, spec or P("data"))
+
+
+def _in_jit_with_shardings(x):
+    return jax.jit(mp.rms_norm, in_shardings=jax.typeof(x).sharding.update(spec=P("model")))(x * 2)
+
+
+def _written_out(x):
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
+
+
+ON_A_TPU = {
+    # A program, and whether it states the sharding of the norm's operand.
+    "an argument": (mp.rms_norm, True),
+    "a cast argument": (lambda x: mp.rms_norm(x.astype(BF16)), True),
+    "a computed operand": (lambda x: mp.rms_norm(x * 2), False),
+    "a constraint": (lambda x: mp.rms_norm(_constrained(x)), True),
+    "an open constraint": (lambda x: mp.rms_norm(_constrained(x, P("data", P.UNCONSTRAINED))), False),
+    "an uneven constraint": (lambda x: mp.rms_norm(_constrained(x[1:])), False),
+    "split rows": (lambda x: mp.rms_norm(_constrained(x, P(None, "model"))), False),
+    "a nested jit": (lambda x: jax.jit(mp.rms_norm)(x) + 1, False),
+    "a nested jit with shardings": (_in_jit_with_shardings, True),
+    "a checkpoint": (lambda x: jax.checkpoint(mp.rms_norm)(x) + 1, False),
+    "a scan": (
+        lambda x: jax.lax.scan(lambda h, _: (mp.rms_norm(_constrained(h)), None), x, length=2)[0],
+        True,
+    ),
+    "autocast": (mp.autocast(lambda x: _written_out(_constrained(x)), "c=bf16"), True),
+    "a partly manual shard_map": (
+        jax.shard_map(
+            lambda x: mp.rms_norm(_constrained(x, P("model"))),
+            in_specs=P("data"),
+            out_specs=P("data"),
+            axis_names={"data"},
+        ),
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_TPU)
+def test_a_tpu_kernel_runs_where_the_sharding_is_stated_and_explain_agrees(name):
+    fn, is_stated = ON_A_TPU[name]
+    device = CHIPS["v5e"].abstract_mesh().abstract_device
+    mesh = AbstractMesh((2, 2), ("data", "model"), (AUTO, AUTO), abstract_device=device)
+    x = jax.ShapeDtypeStruct((64, 128), F32, sharding=NamedSharding(mesh, P("data")))
+    with jax.sharding.use_abstract_mesh(mesh):
+        text = jax.jit(fn).trace(x).lower(lowering_platforms=("tpu",)).as_text()
+        (row,) = mp.explain(fn, x, target="v5e").rows
+    assert ("tpu_custom_call" in text, row.backend == "mosaic_tpu") == (is_stated, is_stated)
+    assert auto_axes.TARGET not in text
+
+
+@pytest.mark.parametrize("kinds", [(AUTO,), (EXPLICIT, AUTO)], ids=["auto", "mixed"])
+def test_tpu_kernels_give_the_unsharded_values(kinds):
+    def norm(x, scale, backend):
+        return mp.rms_norm(x, scale, backend=backend, interpret=backend != "jnp")
+
+    args = normal(0, (16, 128), F32), normal(1, (16, 128), F32), normal(2, (128,), F32)
+    mesh, spec = make_mesh(*kinds), P(("data", "model"))
+    fn = with_gradients(functools.partial(norm, backend="mosaic_tpu"))
+    results, moved, kernels = run(mesh, fn, args, (spec, spec, P()))
+    assert kernels == {("rms_norm", "mosaic_tpu"), ("rms_norm_bwd", "mosaic_tpu")}
+    assert set(moved) == {"all-reduce"} and sharded_as(results[0], mesh, spec)
+    assert_same(results, with_gradients(functools.partial(norm, backend="jnp"))(*args), bound=1e-5)
+
+
+def test_a_required_tpu_kernel_names_the_ways_out():
+    def fn(x):
+        return mp.rms_norm(x * 2, backend="mosaic_tpu", interpret=True)
+
+    with pytest.raises(mp.UnsupportedError, match=r"(?s)Auto.*with_sharding_constraint.*Explicit.*shard_map"):
+        run(make_mesh(AUTO), fn, (np.ones((8, 128), BF16),), (P("data"),))
