@@ -104,7 +104,7 @@ def compile_case(target: str, case: Case) -> Report:
         return _until_hlo_is_final(target, lowered)
     read_kernels = machine_code.tpu_kernels if is_tpu else machine_code.gpu_kernels
     with _dumping(target, case.inspect) as (dump, options):
-        if _CUDNN_NEEDS_A_DRIVER and "__cudnn$" in lowered.as_text():
+        if _CUDNN_NEEDS_A_DRIVER and re.search(r"__cudnn\$| on cudnn, ", lowered.as_text()):
             options = (options or {}) | {"xla_gpu_experimental_disable_binary_libraries": True}
         compiled = lowered.compile(compiler_options=options)
         text = compiled.as_text()

@@ -32,6 +32,7 @@ class Setting:
     dropout: bool = False  # at the default rate, which is 0.1
     devices: int = 1  # the batch is split over one Auto axis
     fsdp: bool = False  # so are the parameters and their gradients
+    model_devices: int = 1  # a second Auto axis splits a Llama's heads, its MLPs and its vocabulary
     in_torch: bool = False
 
     def but(self, description: str, **changes: Any) -> "Setting":
@@ -64,6 +65,7 @@ SETTINGS = {
     "llama-2048": _LONG_LLAMA,
     "llama-data-parallel": _LONG_LLAMA.but("4 devices", devices=4),
     "llama-fsdp": _LONG_LLAMA.but("4 devices, FSDP", devices=4, fsdp=True),
+    "llama-two-axes": _LONG_LLAMA.but("2 × 2 devices, FSDP and heads", devices=2, fsdp=True, model_devices=2),
 }
 
 
@@ -86,7 +88,7 @@ def gradient(setting: Setting, tiny: bool = False) -> Workload:
     tokens, labels, seed = (
         jax.ShapeDtypeStruct(each, jnp.int32) for each in (shape, shape[:1] if is_classifier else shape, ())
     )
-    param_specs = jax.tree.map(lambda x: jax.P("data") if setting.fsdp and x.ndim == 2 else jax.P(), params)
+    param_specs = jax.tree.map_with_path(functools.partial(_spec, setting), params)
 
     def differentiated(loss: Function) -> Function:
         if setting.devices == 1:
@@ -135,9 +137,19 @@ def gradient(setting: Setting, tiny: bool = False) -> Workload:
         per_backend=False,
         vocabulary=config.vocab_size,
         whole_model=True,
-        mesh={"data": setting.devices} if setting.devices > 1 else None,
+        mesh={"data": setting.devices, "model": setting.model_devices} if setting.devices > 1 else None,
         specs=(param_specs, *[jax.P("data")] * 3, jax.P()),
     )
+
+
+def _spec(setting: Setting, path: Any, leaf: Any) -> jax.P:
+    data, model = "data" if setting.fsdp else None, "model" if setting.model_devices > 1 else None
+    if leaf.ndim != 2:
+        return jax.P()
+    if model and path[-2].key == "embed_tokens":
+        # If the table's columns were split, XLA would split the columns of every activation in the same way.
+        return jax.P((model, data))
+    return jax.P(model, data) if model and path[-2].key in ("o_proj", "down_proj") else jax.P(data, model)
 
 
 def _clip(x: Any, min: Any = None, max: Any = None, *, a_max: Any = None, clip: Function = jnp.clip) -> Any:

@@ -43,7 +43,7 @@ class Job:
     """All that the code for one device depends on, apart from the operands' types and shardings.
 
     Attributes:
-        op: The whole op.
+        op: The whole op, and `backend` the one that was chosen for it.
         on_device: Applies one device's op to its shards. Its `repr` must show all that affects the result.
         needs_kernel: True to reshard an operand for the kernel even if jnp could leave it where it is.
         devices: The number of devices that XLA spreads the op over.
@@ -51,6 +51,7 @@ class Job:
     """
 
     op: Op
+    backend: str
     on_device: Call
     needs_kernel: bool
     devices: int
@@ -73,7 +74,9 @@ def apply(job: Job, args: Named) -> Named:
     types = sharding.result_types(op, {name: jax.typeof(arg) for name, arg in args.items()})
     if job.enclosing is not None:
         operands.append(_marker(job.enclosing))
-    results = _call.bind(*operands, key=_key_of(job), types=tuple(types.values()))
+    # XLA gives all of a device's code the name of the call, and profiles show that name.
+    with jax.named_scope(op.name):
+        results = _call.bind(*operands, key=_key_of(job), types=tuple(types.values()))
     return dict(zip(labels.results, results, strict=True))
 
 
@@ -99,7 +102,7 @@ def _key_of(job: Job) -> str:
     """
     _register()
     digest = hashlib.sha256(_source_digest() + repr(job).encode()).hexdigest()
-    key = f"{job.op.name}-{digest}"
+    key = f"{job.op.name} on {job.backend}, {digest}"
     while _jobs.setdefault(key, job) != job:
         key += "+"
     return key

@@ -147,6 +147,7 @@ def _apply(op: Op, runner: _OnDevice, placement: Placement, choice: Choice, args
         return runner(op, args)
     job = auto_axes.Job(
         op=op,
+        backend=choice.backend,
         on_device=runner,
         needs_kernel=request.required and choice.backend != "jnp",
         devices=placement.devices,

@@ -1,12 +1,16 @@
-"""Compiled for an H100, `auto` moves and holds no more than XLA's version of plain jnp."""
+"""What `auto` compiles to on a GPU, on one device and under Auto mesh axes."""
+
+import re
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import mp_core as mp
 from bench.compile.targets import target_mesh
 from tests.support.backends import BF16, F32, GPU_BACKEND, kernels_in
-from tests.support.toolchain import MIB, Case, compiled, on, shaped
+from tests.support.meshes import COLLECTIVE
+from tests.support.toolchain import MIB, Case, compiled, on, on_gpus, shaped
 
 
 def affine(ours):
@@ -60,3 +64,59 @@ def from_a_cpu_default_device(target):
 @on("a100")
 def test_the_default_device_may_be_the_cpu(target):
     assert compiled(target, from_a_cpu_default_device, target).launches == 1
+
+
+def every_op_on_two_axes(backend):
+    def loss(params, x, labels):
+        h = mp.layer_norm(x, params["scale"], params["scale"])
+        q, k, v = (mp.matmul(h, params[name]).reshape(8, 256, -1, 64) for name in ("q", "k", "k"))
+        attended = mp.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
+        h, x = mp.add_rms_norm(mp.matmul(attended, params["out"]), x, params["scale"])
+        h = mp.rms_norm(mp.linear(h, params["q"], activation="gelu") @ params["out"].astype(BF16))
+        return mp.linear_cross_entropy(h + x, params["q"], labels)
+
+    def step(params, x, labels):
+        with mp.use_policy("c=bf16"), mp.use_backend(backend):
+            grads = jax.grad(loss)(params, x, labels)
+            return mp.unscale_and_check(grads, 8.0), mp.grad_stats(grads).norm
+
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+
+    def split(shape, dtype, *spec):
+        return shaped(shape, dtype).update(sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    params = {"q": split((256, 256), F32, "data", "model"), "k": split((256, 128), F32, "data", "model")}
+    params |= {"out": split((256, 256), F32, "model", "data"), "scale": split((256,), F32, "data")}
+    args = params, split((8, 256, 256), BF16, "data"), split((8, 256), jnp.int32, "data")
+    return Case(step, args, mesh=dict(mesh.shape), inspect="none")
+
+
+@on_gpus
+@pytest.mark.parametrize("backend", ["auto", pytest.param("mosaic_gpu", marks=pytest.mark.slow)])
+def test_every_op_compiles_on_two_auto_axes_and_only_weights_are_gathered(target, backend):
+    report = compiled(target, every_op_on_two_axes, backend)
+    launched = {step.source.split("/")[-2] for step in report.steps if step.pallas}
+    assert launched >= {"add_rms_norm", "rms_norm_bwd", "layer_norm_bwd", "unscale_and_check", "grad_stats"}
+    assert backend == "auto" or launched >= {
+        "matmul",
+        "matmul_bwd",
+        "linear",
+        "linear_cross_entropy",
+        "layer_norm",
+    }
+    assert report.hlo.count('custom_call_target="__cudnn$fmha') == 2
+    gathered = [shapes for shapes, kind in COLLECTIVE.findall(report.hlo) if kind == "all-gather"]
+    # Matrices are gathered in the compute dtype. An activation has three axes, or a row for each token.
+    assert gathered and not re.search(r"f32\[\d+,|\[\d+,\d+,|\[(512|1024|2048),", " ".join(gathered))
+
+
+def product_on_four_devices(*spec):
+    mesh = jax.sharding.AbstractMesh((4,), ("data",))
+    a = shaped((4096, 1024), BF16).update(sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+    return Case(lambda a: mp.matmul(a, a.T), (a,), mesh={"data": 4}, inspect="none")
+
+
+@on("h100")
+def test_a_product_has_an_f32_result_only_if_its_contraction_is_split(target):
+    assert "f32[" not in compiled(target, product_on_four_devices, "data").hlo
+    assert "f32[4096,4096]" in compiled(target, product_on_four_devices, None, "data").hlo
