@@ -101,7 +101,7 @@ def test_every_op_compiles_on_two_auto_axes_and_only_weights_are_gathered(target
         "matmul",
         "matmul_bwd",
         "linear",
-        "linear_cross_entropy",
+        "linear_cross_entropy_bwd",
         "layer_norm",
     }
     assert report.hlo.count('custom_call_target="__cudnn$fmha') == 2
