@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 Stated = Mapping[Var, NamedSharding]
 
@@ -17,7 +17,7 @@ Stated = Mapping[Var, NamedSharding]
 def device_count(closed: Any, arrays: Sequence[Any]) -> int:
     """The number of devices that `jit` would compile the program for."""
     given = [getattr(array, "sharding", None) for array in (*arrays, *closed.consts)]
-    counts = [each.num_devices for each in (*given, *_mentioned(closed.jaxpr)) if _is_sharding(each)]
+    counts = [each.num_devices for each in (*given, *_mentioned(closed.jaxpr)) if isinstance(each, Sharding)]
     return max(1, jax.sharding.get_abstract_mesh().size, *counts)
 
 
@@ -29,10 +29,6 @@ def _mentioned(jaxpr: Any) -> Iterator[Any]:
             yield NamedSharding(params["mesh"], PartitionSpec())
         for inner in jaxprs_in_params(params):
             yield from _mentioned(inner)
-
-
-def _is_sharding(value: Any) -> bool:
-    return isinstance(value, jax.sharding.Sharding)
 
 
 def of_arguments(variables: Sequence[Var], shardings: Sequence[Any]) -> dict[Var, NamedSharding]:
