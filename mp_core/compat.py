@@ -80,9 +80,10 @@ def holds_numerical_routines(file: str) -> bool:
 
 
 def is_softmax(eqn: JaxprEqn) -> bool:
-    """Returns whether a `custom_jvp_call` is that of `jax.nn.softmax`, under `jax_softmax_custom_jvp`."""
+    """Returns whether a `custom_jvp_call` is that of `jax.nn.softmax` or of `jax.nn.logsumexp`."""
     info = eqn.params["call_jaxpr"].jaxpr.debug_info
-    return info.func_name == "_softmax" and info.func_filename == jax.nn.softmax.__code__.co_filename
+    public = {"_softmax": jax.nn.softmax, "_logsumexp_impl": jax.nn.logsumexp}.get(info.func_name)
+    return public is not None and info.func_filename == public.__code__.co_filename
 
 
 def allow_closures_in_forward_rule(eqn: JaxprEqn) -> None:

@@ -213,9 +213,7 @@ class _Fused(_Plain):
         return mp.gated_mlp(h, *(params[name]["w"] for name in ("gate", "up", "down")))
 
     def loss(self, x: jax.Array, table: jax.Array, labels: jax.Array) -> jax.Array:
-        # Every chunk reads the table and updates its gradient. Two chunks move fewer bytes than the default
-        # four, and hold more memory; docs/performance.md has both.
-        return mp.linear_cross_entropy(x, table, labels, vocab_axis=0, chunk_size=-(-labels.size // 2))
+        return mp.linear_cross_entropy(x, table, labels, vocab_axis=0)
 
 
 def _loss(layers: _Plain, shape: Shape, params: model.Params, tokens: jax.Array) -> jax.Array:

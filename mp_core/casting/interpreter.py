@@ -40,7 +40,7 @@ class Interpreter:
     policy: Policy
     request: Request  # the backend of the enclosing `use_backend`
     precision: str | None  # the enclosing `jax.default_matmul_precision`
-    fuse: bool  # whether to replace norms and attention with our ops, and to center an output head
+    fuse: bool  # whether to replace norms, attention and losses with our ops, and to center an output head
     recompute: bool = True  # False where the user's code has chosen what the backward pass keeps
     in_scan: bool = False
 
@@ -55,11 +55,12 @@ class Interpreter:
         by_equation = {eqn: self._step(eqn, flow) for eqn in jaxpr.eqns}
         if self.fuse and (matches := search.find(flow)):
             for match in matches:
-                last, outputs = match.results[0].eqn, [result.atom for result in match.results]
+                last = max(match.results, key=lambda result: result.position).outer
+                for other in {result.outer for result in match.results} - {last}:
+                    del by_equation[other]
+                outputs = [result.atom for result in match.results]
                 by_equation[last] = Step(match.inputs, outputs, match.run, last, True, casts=match.casts)
-                for result in match.results[1:]:
-                    del by_equation[result.eqn]
-            by_equation = regions.without_dead_steps(by_equation, jaxpr.outvars)
+            by_equation = regions.in_runnable_order(regions.without_dead_steps(by_equation, jaxpr.outvars))
         steps = products.with_scales_and_casts(by_equation, flow, self.precision, center_heads=self.fuse)
         for step in steps:
             if step.eqn in flow.exemptions:

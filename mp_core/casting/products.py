@@ -10,9 +10,10 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from mp_core.casting import head, table
+from mp_core.casting import table
 from mp_core.casting.dataflow import Dataflow
 from mp_core.casting.equations import F32, as_stored, bind, convert, run_product
+from mp_core.casting.patterns import head
 from mp_core.casting.regions import Step
 from mp_core.casting.table import shape_of, size_of
 from mp_core.policy import Policy
@@ -57,7 +58,7 @@ def with_scales_and_casts(
                 _scaled_product(eqn, flow.products[eqn], precision, chain, flow), casts=step.casts
             )
             placed[chain[-1]].append(step)
-        elif is_product and center_heads and (side := head.weight_side(eqn, flow)) is not None:
+        elif is_product and center_heads and (side := head.side_to_center(eqn, flow)) is not None:
             placed[eqn] = head.centered_steps(step, eqn, side)
             step = placed[eqn][0]
         for i, dtype in step.casts.items():

@@ -8,6 +8,9 @@ a region, so none is computed twice.
 import collections
 import contextlib
 import dataclasses
+import graphlib
+import heapq
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -91,6 +94,26 @@ def without_dead_steps(steps: Mapping[JaxprEqn, Step], outputs: Sequence[Any]) -
             needed.update(_variables(step.inputs))
             live[eqn] = step
     return dict(reversed(live.items()))
+
+
+def in_runnable_order(steps: Mapping[JaxprEqn, Step]) -> dict[JaxprEqn, Step]:
+    """Delays each step until its inputs exist. Side effects keep their order."""
+    position = {eqn: i for i, eqn in enumerate(steps)}
+    producer = {var: eqn for eqn, step in steps.items() for var in step.outputs}
+    before = {
+        eqn: [producer[v] for v in _variables(step.inputs) if v in producer] for eqn, step in steps.items()
+    }
+    for first, second in itertools.pairwise(eqn for eqn in steps if eqn.effects):
+        before[second].append(first)
+    sorter, ready, ordered = graphlib.TopologicalSorter(before), list[tuple[int, JaxprEqn]](), {}
+    sorter.prepare()
+    while sorter.is_active():
+        for eqn in sorter.get_ready():
+            heapq.heappush(ready, (position[eqn], eqn))
+        _, eqn = heapq.heappop(ready)
+        ordered[eqn] = steps[eqn]
+        sorter.done(eqn)
+    return ordered
 
 
 def group(steps: Sequence[Step], outputs: Sequence[Any], prevent_cse: bool) -> list[Step]:

@@ -13,9 +13,11 @@ from mp_core.policy import PolicyLike
 from mp_core.scope import Backend, resolve_backend
 from mp_kernels.core.arrays import widened
 from mp_kernels.core.errors import describe
-from mp_kernels.core.op import Dtypes
+from mp_kernels.core.op import Dtypes, Named
+from mp_kernels.core.sharding import reshard_to_broadcast
 from mp_kernels.ops.cross_entropy.op import CrossEntropy
-from mp_kernels.ops.cross_entropy.reference import IGNORED, Loss
+from mp_kernels.ops.cross_entropy.reference import IGNORED, Loss, Term
+from mp_kernels.runtime.dispatch import Request
 from mp_kernels.runtime.primitive import call
 
 _NAME = "linear_cross_entropy"
@@ -60,7 +62,8 @@ def linear_cross_entropy(
         z_loss: Adds `z_loss * logsumexp(logits) ** 2` to each token's loss.
         softcap: If given, the logits are replaced by `softcap * tanh(logits / softcap)`.
         vocab_axis: The axis of `w` that runs over the classes. Use 0 for a tied embedding table.
-        chunk_size: The most tokens in a chunk. The default is 2,048 for each GPU or TPU, and 256 on a CPU.
+        chunk_size: The most tokens in a chunk. The default is 256 on a CPU. On a GPU or a TPU, it is what
+            fits into 1 GiB for each device, or into 2.25 times the size of `w` in f32 if that is more.
         policy: The policy for this call. The default is `current_policy()`.
         backend: The backend that must run the products. The default comes from `use_backend`, or is "auto".
         interpret: Whether to run the kernels in Pallas's interpreter, which works on any machine.
@@ -92,39 +95,71 @@ def linear_cross_entropy(
     if weights is not None:
         operands["weights"] = arguments.array(_NAME, "weights", weights)
     _check_shapes(operands, vocab_axis % 2)
-    loss = _loss(operands["w"].shape[vocab_axis], label_smoothing, z_loss, softcap)
+    factors = _term_factors(label_smoothing, z_loss)
+    loss = Loss(operands["w"].shape[vocab_axis], tuple(factors), _softcap(softcap))
     compute, _ = arguments.policy_dtypes(_NAME, policy, operands["x"], operands["w"])
     wide = widened(compute)
 
     labels = operands["labels"] = _marked(operands["labels"], ignore_index, loss.vocabulary)
-    given = operands["weights"].astype(wide) if weights is not None else jnp.ones_like(labels, wide)
-    operands["weights"] = jnp.where(labels == IGNORED, 0, given)
+    given = operands.pop("weights").astype(wide) if weights is not None else jnp.ones_like(labels, wide)
+    token_weights = jnp.where(labels == IGNORED, 0, given)
     if reduction == "mean":
-        total = operands["weights"].sum()
-        operands["weights"] *= (total != 0).astype(wide) / jnp.where(total == 0, 1, total)
+        total = token_weights.sum()
+        token_weights *= (total != 0).astype(wide) / jnp.where(total == 0, 1, total)
+    term_weights = jnp.stack([token_weights * factor for factor in factors.values()], -1)
+    if reduction != "none":
+        operands["weights"] = term_weights
+    request = resolve_backend(_NAME, backend, interpret)
+    results = token_terms(operands, loss, compute, vocab_axis % 2, request, chunk_size=chunk_size)
+    if reduction != "none":
+        return results["total"]
+    return (results["y"] * reshard_to_broadcast(term_weights, jax.typeof(results["y"]))).sum(-1)
+
+
+def token_terms(
+    operands: Named,
+    loss: Loss,
+    compute: np.dtype,
+    vocab_axis: int,
+    request: Request,
+    *,
+    chunk_size: int | None = None,
+    rounds_logits: bool = False,
+    with_argmax: bool = False,
+) -> Named:
+    """Applies `CrossEntropy` to operands that have been checked. `autocast` calls this too."""
+    dtypes = dict.fromkeys(("y", "total") if "weights" in operands else ("y",), widened(compute))
     op = CrossEntropy(
         name=_NAME,
-        out_dtypes=Dtypes(y=wide),
+        out_dtypes=Dtypes(dtypes | ({"argmax": np.dtype(np.int32)} if with_argmax else {})),
         loss=loss,
         compute=compute,
         precision=arguments.precision_for(_NAME, None, compute),
         chunk_size=chunk_size,
-        has_bias=bias is not None,
-        grouped=(False,) * labels.ndim,
-        w_axes="dv" if vocab_axis % 2 else "vd",
-        summed=0 if reduction == "none" else labels.ndim,
+        rounds_logits=rounds_logits,
+        has_bias="bias" in operands,
+        has_weights="weights" in operands,
+        grouped=(False,) * operands["labels"].ndim,
+        w_axes="dv" if vocab_axis else "vd",
+        summed=operands["labels"].ndim,
     )
-    return call(op, resolve_backend(_NAME, backend, interpret), operands)["y"]
+    return call(op, request, operands)
 
 
-def _loss(vocabulary: int, label_smoothing: float, z_loss: float, softcap: float | None) -> Loss:
+def _term_factors(label_smoothing: float, z_loss: float) -> dict[Term, float]:
     smoothing = arguments.static_number(_NAME, "label_smoothing", label_smoothing, least=0)
     if smoothing > 1:
         raise ValueError(f"{_NAME}: label_smoothing must be between 0 and 1, not {label_smoothing!r}.")
+    squared = arguments.static_number(_NAME, "z_loss", z_loss, least=0)
+    factors: dict[Term, float] = {"label": 1 - smoothing, "uniform": smoothing, "squared": squared}
+    return {term: factor for term, factor in factors.items() if factor}
+
+
+def _softcap(softcap: float | None) -> float | None:
     cap = None if softcap is None else arguments.static_number(_NAME, "softcap", softcap)
     if cap is not None and cap <= 0:
         raise ValueError(f"{_NAME}: softcap must be positive, or None for no cap, not {softcap!r}.")
-    return Loss(vocabulary, smoothing, arguments.static_number(_NAME, "z_loss", z_loss, least=0), cap)
+    return cap
 
 
 def _marked(labels: jax.Array, ignore_index: int | None, vocabulary: int) -> jax.Array:

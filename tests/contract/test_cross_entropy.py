@@ -66,7 +66,8 @@ def check(
             **backend.options,
         )
 
-    value, gradients = backend.run("matmul", with_gradients(loss), cotangent, x, w, bias)
+    kernels = "matmul cross_entropy" if backend.name == "mosaic_gpu" else "matmul"
+    value, gradients = backend.run(kernels, with_gradients(loss), cotangent, x, w, bias)
     total = (weights * (labels != options.get("ignore_index"))).sum() if reduction == "mean" else 1
     losses, _ = oracle(x, w, bias, labels, weights / total, **options)
     assert value.dtype == F32
@@ -168,9 +169,10 @@ def test_the_one_pass_sums_of_a_gpu():
     logits = normal(0, (5, 301), F32, 30)
     logits[1, :200], logits[2], logits[3, 7], logits[4, 300] = -np.inf, 4.0, np.nan, 1e30
     is_label = np.broadcast_to(np.arange(301) == 250, logits.shape)
-    sums = jax.jit(reference.row_sums_in_one_pass)(logits, is_label)
+    loss = reference.Loss(301, ("label",))
+    sums = jax.jit(functools.partial(reference.row_sums_in_one_pass, loss))(logits, is_label)
     with np.errstate(invalid="ignore"):
-        np.testing.assert_allclose(sums.logsumexp, np.logaddexp.reduce(f64(logits), -1), rtol=1e-6)
+        np.testing.assert_allclose(loss.logsumexp(sums), np.logaddexp.reduce(f64(logits), -1), rtol=1e-6)
     np.testing.assert_array_equal(sums.picked, logits[:, 250])
     np.testing.assert_allclose(
         sums.mean_gap, (logits.max(-1, keepdims=True) - f64(logits)).mean(-1), rtol=1e-5
@@ -188,7 +190,8 @@ def place(request, monkeypatch):
     if request.param == "one pass":
         monkeypatch.setattr(chips, "identify", lambda *_: chips.CHIPS["h100"])
     if request.param != "split vocabulary":
-        yield lambda *args: args
+        with mp.use_backend("jnp"):
+            yield lambda *args: args
         return
     with jax.set_mesh(jax.make_mesh((4,), ("model",), devices=jax.devices("cpu")[:4])):
         yield lambda w, bias: jax.device_put((w, bias), (jax.P(None, "model"), jax.P("model")))
@@ -252,7 +255,7 @@ def test_classes_that_are_ruled_out_with_minus_infinity(place):
 def test_the_number_of_products_in_each_chunk(reduction, products):
     x, w, _, labels = operands((64,), 8, 5, F32)
     step = functools.partial(value_and_gradients, reduction=reduction, chunk_size=16)
-    rows = mp.explain(step, x, w, labels).rows
+    rows = [row for row in mp.explain(step, x, w, labels).rows if row.op.startswith("linear")]
     # The program holds a chunk's products twice: for the first chunk, and in the loop over the others.
     assert [row.op.removesuffix("_bwd") for row in rows] == ["linear_cross_entropy"] * 2 * products
     assert jax.jit(step).lower(x, w, labels).as_text().count("stablehlo.dot_general") == 2 * products

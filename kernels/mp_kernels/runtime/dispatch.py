@@ -73,10 +73,10 @@ def choose(op: Op, avals: Avals, request: Request, site: Site) -> Choice:
         return Choice("jnp", "this op has no kernel")
     if is_empty(op, avals):
         return Choice("jnp", "empty arrays need no kernel")
-    # Naming the Pallas backend of a whole program should not take a vendor's library away from its attention.
-    has_pallas = any(BACKENDS[name].is_pallas for name in op.family.modules)
-    is_foreign = not (has_pallas or request.required or request.backend in op.family.modules)
-    if request.backend == "auto" or is_foreign:
+    # Naming the Pallas backend of a whole program should not take another backend's kernel away from an op
+    # that has none in the named one. If an op's own `backend=` names that, `check_at_call` has raised.
+    lacks_kernel = request.backend not in op.family.modules
+    if request.backend == "auto" or (lacks_kernel and BACKENDS[request.backend].is_pallas):
         return _choose_auto(op, avals, site)
     outcome = _try_backend(op, avals, request, site, "asked for")
     if isinstance(outcome, Choice):

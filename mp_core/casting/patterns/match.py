@@ -20,7 +20,7 @@ class Match:
     Attributes:
         anchor: The node that identifies the pattern, whichever of its later nodes the search started from.
         inputs: The variables that `run` takes, in the dtypes in which they are stored.
-        results: The nodes that `run` returns. The replacement takes the place of the first one's equation.
+        results: The nodes that `run` returns. The replacement takes the place of their equations.
         casts: For the inputs that `run` casts at once, by index, the dtype that it casts them to.
     """
 

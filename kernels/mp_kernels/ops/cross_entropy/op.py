@@ -1,9 +1,9 @@
-"""The ops behind `linear_cross_entropy`: the loss, and the loss together with its gradients."""
+"""The ops behind `linear_cross_entropy`: the tokens' losses, and those together with their gradients."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import jax
@@ -36,9 +36,12 @@ _PARAMETERS = ("w", "bias", "dw", "dbias")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
-    """What both ops share. They take `x`, `w`, `labels`, `weights` and optionally `bias`.
+    """What both ops share. They take `x`, `w`, `labels`, and optionally `bias` and `weights`.
+
+    Each token has one value and one weight for each of `loss.terms`, along a last axis.
 
     Attributes:
+        rounds_logits: True to store `x @ w` in the compute dtype, and False to keep it in f32.
         grouped: For each axis of `labels`, whether `w` and `bias` have that axis too. Only `vmap` adds those.
         w_axes: "dv" if `w` is `[width, vocabulary]`, and "vd" if it is the transpose.
         vocabulary_axes: In the op that one device runs, the mesh axes that split the vocabulary.
@@ -48,7 +51,9 @@ class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
     compute: np.dtype
     precision: Any
     chunk_size: int | None
+    rounds_logits: bool
     has_bias: bool
+    has_weights: bool
     grouped: tuple[bool, ...]
     w_axes: str
     vocabulary_axes: Axes = ()
@@ -66,21 +71,24 @@ class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
     def _operand_labels(self) -> dict[str, Axes]:
         tokens = self._token_labels
         groups = tuple(tokens[axis] for axis in self._group_axes)
-        operands = {"x": (*tokens, "d"), "w": (*groups, *self.w_axes), "labels": tokens, "weights": tokens}
+        operands = {"x": (*tokens, "d"), "w": (*groups, *self.w_axes), "labels": tokens}
+        operands |= {"weights": (*tokens, "k")} if self.has_weights else {}
         return operands | ({"bias": (*groups, "v")} if self.has_bias else {})
 
-    def _labels(self, results: dict[str, Axes]) -> Labels:
-        return Labels(
-            self._operand_labels(), results, dict.fromkeys(results, Reduction.SUM), unsplittable=("d",)
-        )
+    def _labels(self, more: dict[str, Axes]) -> Labels:
+        tokens = self._token_labels
+        known = {"y": (*tokens, "k"), "argmax": tokens} | more
+        results = {name: known[name] for name in self.out_dtypes}
+        sums, sizes = dict.fromkeys(results, Reduction.SUM), {"k": len(self.loss.terms)}
+        return Labels(self._operand_labels(), results, sums, unsplittable=("d",), sizes=sizes)
 
     def _with_new_axis(self, grouped: bool) -> tuple[Op, Collection[str]]:
         needs_axis = [name for name in self._operand_labels() if grouped or name not in _PARAMETERS]
         return dataclasses.replace(self, grouped=(grouped, *self.grouped)), needs_axis
 
-    def _dot(self, suffix: str, labels: tuple[Any, Any, Any]) -> Dot:
+    def _dot(self, suffix: str, labels: tuple[Any, Any, Any], dtype: np.dtype) -> Dot:
         lhs, rhs, result = map(tuple, labels)
-        name, dtypes = self.name.removesuffix("_bwd") + suffix, Dtypes(y=widened(self.compute))
+        name, dtypes = self.name.removesuffix("_bwd") + suffix, Dtypes(y=dtype)
         return Dot(
             name=name,
             out_dtypes=dtypes,
@@ -91,27 +99,34 @@ class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
             precision=self.precision,
         )
 
-    def _reference_losses(self, args: Named) -> jax.Array:
+    def _per_token(self, args: Named) -> Named:
         labels, operands = args["labels"], self._operand_labels()
-        dot = self._dot("", (operands["x"], operands["w"], (*self._token_labels, "v")))
+        dot = self._dot("", (operands["x"], operands["w"], (*self._token_labels, "v")), self.out_dtypes["y"])
         factors = {"lhs": jnp.where((labels == IGNORED)[..., None], 0, args["x"]), "rhs": args["w"]}
         if self.has_bias:
             dot, factors = dataclasses.replace(dot, bias=operands["bias"]), factors | {"bias": args["bias"]}
-        logits = self.loss.capped(dot.reference(factors)["y"])
-        return self.loss.of_rows(reference.row_sums(logits, reference.is_label(logits, labels)), labels)
+        values = self.loss.before_gain(dot.reference(factors)["y"])
+        sums = reference.row_sums(self.loss, values, reference.is_label(values, labels))
+        return {"y": self.loss.of_rows(sums, labels), "argmax": lax.argmax(values, labels.ndim, np.int32)}
 
-    def _in_chunks(self, call: Call, args: Named, target: XlaTarget, gradients: Collection[str]) -> Named:
+    def _in_chunks(self, call: Call, args: Named, target: XlaTarget) -> Named:
         """Flattens the token axes and runs the chunks, mapped over the axes that `w` shares with `labels`."""
 
-        def product(suffix: str, a: jax.Array, b: jax.Array, labels: tuple[str, str, str]) -> jax.Array:
-            return call(self._dot(suffix, labels), {"lhs": a, "rhs": b})["y"]
+        def product(suffix: str, a: jax.Array, b: jax.Array, labels: Any, dtype: np.dtype) -> jax.Array:
+            return call(self._dot(suffix, labels, dtype), {"lhs": a, "rhs": b})["y"]
 
-        size = self.chunk_size or chunks.default_size(target)
-        one_pass = target.platform == "cuda" and target.single_device
-        chunked = chunks.Chunked(
-            self.loss, product, self.compute, self.w_axes, size, one_pass, self.vocabulary_axes
-        )
-        run = functools.partial(chunked.run, gradients=gradients)
+        run: Callable[[Named], Named] = chunks.Chunked(
+            loss=self.loss,
+            call=call,
+            product=product,
+            compute=self.compute,
+            stored=self.compute if self.rounds_logits else widened(self.compute),
+            w_axes=self.w_axes,
+            size=self.chunk_size,
+            target=target,
+            vocabulary_axes=self.vocabulary_axes,
+            results=tuple(self.out_dtypes),
+        ).run
         groups = self._group_axes
         leading = list(range(len(groups)))
         for _ in groups:
@@ -152,84 +167,89 @@ class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CrossEntropy(_LossOp, CustomGradient):
-    """`y` is the tokens' losses times their weights, summed over the last `summed` axes."""
+    """Returns each token's terms as `y`, and optionally the `argmax` of its logits.
 
-    summed: int
+    With `weights`, it also returns `total`: the terms times their weights, summed over the last `summed` axes
+    of the tokens. The gradient of `total` takes two more products, and that of `y` takes three.
+    """
+
+    summed: int = 0
 
     @property
     def _kept(self) -> int:
         return len(self.grouped) - self.summed
 
     def labels(self) -> Labels:
-        return self._labels({"y": self._token_labels[: self._kept]})
+        return self._labels({"total": self._token_labels[: self._kept]})
 
-    def _total(self, losses: jax.Array, weights: jax.Array) -> jax.Array:
-        return (losses * weights).sum(range(self._kept, losses.ndim))
+    def _total(self, terms: jax.Array, weights: jax.Array) -> jax.Array:
+        weights = sharding.reshard_to_broadcast(weights, jax.typeof(terms))
+        return (terms * weights).sum(range(self._kept, terms.ndim))
+
+    def _with_total(self, results: Named, args: Named) -> Named:
+        total = {"total": self._total(results["y"], args["weights"])} if self.has_weights else {}
+        return {name: (results | total)[name] for name in self.out_dtypes}
 
     def reference(self, args: Named) -> Named:
-        return {"y": self._total(self._reference_losses(args), args["weights"])}
+        return self._with_total(self._per_token(args), args)
 
     def expand(self, call: Call, args: Named, target: XlaTarget) -> Named:
-        return {"y": self._total(self._in_chunks(call, args, target, ())["losses"], args["weights"])}
+        return self._with_total(self._in_chunks(call, args, target), args)
 
     def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:
         return self._with_new_axis(any(name in _PARAMETERS for name in mapped))
 
     def _with_gradients(self, call: Call, args: Named, wanted: Collection[str]) -> Named:
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(_LossOp)}
-        names = ["losses", *(f"d{name}" for name in ("x", "w", "bias") if name in wanted)]
-        own: dict[str, Any] = {
-            "name": f"{self.name}_bwd",
-            "out_dtypes": Dtypes(dict.fromkeys(names, self.out_dtypes["y"])),
-        }
+        dtypes = {name: dtype for name, dtype in self.out_dtypes.items() if name != "total"}
+        dtypes |= {f"d{name}": dtypes["y"] for name in ("x", "w", "bias") if name in wanted}
+        own: dict[str, Any] = {"name": f"{self.name}_bwd", "out_dtypes": Dtypes(dtypes), "has_weights": True}
         return call(CrossEntropyGradient(**shared | own), args)
 
     def jvp(self, call: Call, primals: Named, tangents: Named) -> tuple[Named, Named]:
-        if not all(self.grouped[: self._kept]):
-            # Several results share `w`, and their cotangents are not known yet. The logits are recomputed
-            # then.
-            return super().jvp(call, primals, tangents)
-        # Each result has its own gradients, which the backward pass only has to scale. So they are computed
-        # now, while each chunk's logits are at hand.
-        results = self._with_gradients(call, primals, tangents)
-        terms = []
-        for name, tangent in tangents.items():
-            gradient = results["losses" if name == "weights" else f"d{name}"]
-            gradient = sharding.reshard_to_broadcast(gradient, jax.typeof(tangent))
-            terms.append((gradient * tangent.astype(gradient.dtype)).sum(range(self._kept, tangent.ndim)))
-        weights = sharding.reshard_to_broadcast(primals["weights"], jax.typeof(results["losses"]))
-        return {"y": self._total(results["losses"], weights)}, {"y": functools.reduce(jnp.add, terms)}
+        moving = {name: tangent for name, tangent in tangents.items() if name != "weights"}
+        # If each total has its own gradients, the backward pass only has to scale them. So they are computed
+        # now, while each chunk's logits are at hand. Otherwise the backward pass computes the logits again.
+        is_early = self.has_weights and bool(moving) and all(self.grouped[: self._kept])
+        gradients = self._with_gradients(call, primals, moving) if is_early else {}
+        results = self._with_total(gradients, primals) if is_early else call(self, primals)
+        out = self.tangent(call, primals, results, moving) if moving else {}
+        if not self.has_weights:
+            return results, out
+        parts = [self._total(results["y"], tangents["weights"])] if "weights" in tangents else []
+        if moving and not is_early:
+            parts.append(self._total(out["y"], primals["weights"]))
+        for name, tangent in moving.items() if is_early else ():
+            gradient = sharding.reshard_to_broadcast(gradients[f"d{name}"], jax.typeof(tangent))
+            parts.append((gradient * tangent.astype(gradient.dtype)).sum(range(self._kept, tangent.ndim)))
+        return results, out | {"total": functools.reduce(jnp.add, parts)}
 
     def gradient(self, call: Call, saved: Named, dy: jax.Array, wanted: Avals) -> Named:
-        dy = lax.expand_dims(dy, range(dy.ndim, dy.ndim + self.summed))
-        weights = saved["weights"] * sharding.reshard_to_broadcast(dy, jax.typeof(saved["weights"]))
-        results = self._with_gradients(call, saved | {"weights": weights}, wanted)
-        return {name: results["losses"] * dy if name == "weights" else results[f"d{name}"] for name in wanted}
+        results = self._with_gradients(call, saved | {"weights": dy}, wanted)
+        return {name: results[f"d{name}"] for name in wanted}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CrossEntropyGradient(_LossOp):
-    """Returns the tokens' unweighted `losses`, and any of `dx`, `dw` and `dbias` of their weighted sum."""
-
-    @property
-    def _gradients(self) -> list[str]:
-        return [name for name in self.out_dtypes if name != "losses"]
+    """Returns `y`, optionally `argmax`, and any of `dx`, `dw` and `dbias` of the sum of `y * weights`."""
 
     def labels(self) -> Labels:
-        operands = self._operand_labels()
-        return self._labels(
-            {"losses": self._token_labels} | {name: operands[name[1:]] for name in self._gradients}
-        )
+        return self._labels({f"d{name}": own for name, own in self._operand_labels().items()})
 
     def reference(self, args: Named) -> Named:
-        wide = {name[1:]: args[name[1:]].astype(self.out_dtypes[name]) for name in self._gradients}
-        losses, pullback = jax.vjp(lambda wide: self._reference_losses(args | wide), wide)
-        return {"losses": losses} | {
-            f"d{name}": value for name, value in pullback(args["weights"])[0].items()
-        }
+        names = [name for name in ("x", "w", "bias") if f"d{name}" in self.out_dtypes]
+        wide = {name: args[name].astype(self.out_dtypes[f"d{name}"]) for name in names}
+
+        def terms(wide: Named) -> tuple[jax.Array, Named]:
+            results = self._per_token(args | wide)
+            return results["y"], results
+
+        _, pullback, results = jax.vjp(terms, wide, has_aux=True)
+        results |= {f"d{name}": value for name, value in pullback(args["weights"])[0].items()}
+        return {name: results[name] for name in self.out_dtypes}
 
     def expand(self, call: Call, args: Named, target: XlaTarget) -> Named:
-        return self._in_chunks(call, args, target, self._gradients)
+        return self._in_chunks(call, args, target)
 
     def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:
         return self._with_new_axis(any(name in _PARAMETERS for name in (*mapped, *self.out_dtypes)))

@@ -3,7 +3,8 @@
 In a trained language model, some features have nearly the same output weight for every token of the
 vocabulary. GPT-2's add about -100 to all logits, where bf16 has steps of 0.5. A softmax ignores that shared
 part, but not the rounding errors that it causes in the weights and in the logits. So the output head is
-computed as `x @ (w - offset) + x @ offset`, with the second term, one number per row, in f32.
+computed as `x @ (w - offset) + x @ offset`, with the second term, one number per row, in f32. A fused loss
+does this, and so does a head whose logits go into a softmax that is not fused.
 """
 
 import dataclasses
@@ -31,11 +32,8 @@ _LEAST_DEVIATIONS = 8
 
 
 def weight_side(eqn: JaxprEqn, flow: Dataflow) -> int | None:
-    """If a product is an output head that should be centered, returns which operand is its weight."""
-    policy, (logits,) = flow.products[eqn], eqn.outvars
-    if eqn.primitive.name != "dot_general" or Use.SOFTMAX not in flow.use(logits):
-        return None
-    if not table.is_half(np.dtype(policy.compute_dtype)) or table.is_half(dtype_of(logits)):
+    """If a product has the form of a half-precision output head, returns which operand is its weight."""
+    if eqn.primitive.name != "dot_general" or not table.is_half(np.dtype(flow.products[eqn].compute_dtype)):
         return None
     contracted, batch = eqn.params["dimension_numbers"]
     if batch[0] or len(contracted[0]) != 1:
@@ -46,6 +44,20 @@ def weight_side(eqn: JaxprEqn, flow: Dataflow) -> int | None:
             classes = shape[1 - contracted[side][0]]
             return side if isinstance(classes, int) and classes >= _LEAST_CLASSES else None
     return None
+
+
+def side_to_center(eqn: JaxprEqn, flow: Dataflow) -> int | None:
+    """Like `weight_side`, for a head whose f32 logits go into a softmax."""
+    (logits,) = eqn.outvars
+    is_head = Use.SOFTMAX in flow.use(logits) and not table.is_half(dtype_of(logits))
+    return weight_side(eqn, flow) if is_head else None
+
+
+def centered(x: jax.Array, w: jax.Array, x_axis: int, w_axis: int) -> tuple[jax.Array, jax.Array]:
+    """Returns `w - offset` and `x @ offset`, given the axes that the product contracts."""
+    w = convert(w, F32)
+    offset = _offset(lax.stop_gradient(w), 1 - w_axis)
+    return w - _spread(offset, w, [w_axis]), (convert(x, F32) * _spread(offset, x, [x_axis])).sum(x_axis)
 
 
 def centered_steps(product: Step, eqn: JaxprEqn, side: int) -> list[Step]:
@@ -62,15 +74,13 @@ def centered_steps(product: Step, eqn: JaxprEqn, side: int) -> list[Step]:
     row_axes = [axis for axis in range(len(shape_of(logits))) if axis != class_axis]
 
     def multiply(operands: list[Any]) -> list[Any]:
-        x, w = operands[1 - side], convert(operands[side], F32)
-        offset = _offset(lax.stop_gradient(w), 1 - w_axis)
-        w = w - _spread(offset, w, [w_axis])
-        shared = (convert(x, F32) * _spread(offset, x, [x_axis])).sum(x_axis)
+        x = operands[1 - side]
+        w, shared = centered(x, operands[side], x_axis, w_axis)
         return [*product.run([x, w] if side else [w, x]), shared]
 
     def add(terms: list[Any]) -> list[Any]:
-        centered, shared = (convert(term, dtype_of(logits)) for term in terms)
-        return [centered + _spread(shared, centered, row_axes)]
+        rest, shared = (convert(term, dtype_of(logits)) for term in terms)
+        return [rest + _spread(shared, rest, row_axes)]
 
     terms = [Var(logits.aval), Var(jax.core.ShapedArray([shape_of(logits)[i] for i in row_axes], F32))]
     return [
