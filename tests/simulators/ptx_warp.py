@@ -19,6 +19,7 @@ _ELEMENTWISE = {
     "abs": np.abs,
     "add": np.add,
     "and": np.bitwise_and,
+    "copysign": lambda sign, size: np.copysign(size, sign),
     "cvta": lambda a: a,
     "div": lambda a, b: (a / b).astype(a.dtype),
     "ex2": np.exp2,

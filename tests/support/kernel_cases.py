@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from mp_kernels.core.arrays import BF16, F16, F32
+from mp_kernels.core.arrays import BF16, F16, F32, round_up
+from mp_kernels.ops.cross_entropy.problem import ROW_MULTIPLE, RowsProblem
 from mp_kernels.ops.matmul.problem import MatmulProblem
 from mp_kernels.ops.norm.problem import NormBackward, NormForward
 from mp_kernels.ops.unscale.formulas import SHIFTS
@@ -31,6 +32,12 @@ def layer_norm(rows, width, dtype=BF16, **changes):
 
 def layer_norm_backward(rows, width, dtype=BF16, **changes):
     return norm_backward(rows, width, dtype, **{"centred": True, "with_dbias": True} | changes)
+
+
+def loss_rows(rows, classes, dtype=BF16, **changes):
+    width = round_up(classes, ROW_MULTIPLE)
+    problem = RowsProblem(1, rows, classes, width, dtype, dtype, False, ("label",), None, 1.0, False)
+    return dataclasses.replace(problem, **changes)
 
 
 def stats(shapes, dtypes=(F16,), groups=None):
@@ -60,6 +67,11 @@ def operand_types(problem):
         slots = [(rows, problem.x_dtype), ((1, problem.width), problem.scale_dtype)]
         slots += [((1, problem.width), problem.bias_dtype)] if forward else []
         slots += [(rows, dtype) for dtype in others]
+    elif isinstance(problem, RowsProblem):
+        lead = (problem.groups,)
+        slots = [((problem.rows, problem.width), problem.dtype), ((problem.rows,), np.dtype(np.int32))]
+        slots += [((1, problem.width), F32)] * problem.has_bias
+        slots += [((problem.rows, 4), F32)] * (problem.dz_dtype is not None)
     else:
         slots = [((), F32), *zip(problem.shapes, problem.dtypes, strict=True)]
         lead = () if problem.groups is None else (problem.groups,)
@@ -72,6 +84,9 @@ def operands(problem):
         arrays[0] = (f64(arrays[0]) / problem.k**0.5).astype(problem.dtype)
     elif getattr(problem, "centred", False):  # A mean that is wrongly masked must be visible.
         arrays[0] = (f64(arrays[0]) + 3).astype(problem.x_dtype)
+    elif isinstance(problem, RowsProblem):  # The labels run from the first class to the last.
+        arrays[0][..., problem.classes :] = np.nan
+        arrays[1].flat = np.linspace(problem.classes - 1, 0, arrays[1].size)
     return arrays
 
 
@@ -79,6 +94,10 @@ def assert_right(problem, arrays, results):
     expected = _EXPECTED[type(problem)](problem, *arrays)
     if isinstance(problem, StatsProblem):  # For values near 1, only the unshifted sum is within f32's range.
         results = [results[0], results[1][..., SHIFTS.index(1.0)]]
+    if isinstance(problem, RowsProblem):
+        *sums, argmax = np.moveaxis(results[0], -1, 0)
+        sums = sums if "uniform" in problem.terms else sums[:-1]
+        results = [*sums, *[argmax.astype(np.int32)] * problem.with_argmax, *results[1:]]
     assert [result.dtype for result in results] == [dtype for _, dtype, _ in expected]
     for result, (values, dtype, terms) in zip(results, expected, strict=True):
         if dtype == np.int32:
@@ -138,6 +157,29 @@ def _norm_backward(problem, x, *rest):
     return results + [(terms[name].sum(1, keepdims=True), F32, None) for name in problem.parameter_gradients]
 
 
+def _loss_rows(problem, z, labels, *rest):
+    z = (f64(z) + (f64(rest[0]) if problem.has_bias else 0))[..., : problem.classes]
+    gain = problem.softcap or problem.scale
+    values = np.tanh(z * problem.scale / gain) if problem.softcap else z
+    one_hot = np.arange(problem.classes) == labels[..., None]
+    peak = values.max(-1, keepdims=True)
+    exponentials = np.exp(gain * (values - peak))
+    total = exponentials.sum(-1, keepdims=True)
+    sums = [peak[..., 0], total[..., 0], np.where(one_hot, values, 0).sum(-1)]
+    sums += [(peak - values).mean(-1)] * ("uniform" in problem.terms)
+    results = [(x, F32, None) for x in sums] + [(values.argmax(-1), np.int32, None)] * problem.with_argmax
+    if problem.dz_dtype is None:
+        return results
+    base, growth, label, uniform = np.moveaxis(f64(rest[-1])[..., None], -2, 0)
+    factor = base + growth * (gain * peak + np.log(total)) * ("squared" in problem.terms)
+    dz = (exponentials / total * factor - label * one_hot - uniform) * problem.scale
+    dz *= 1 - values**2 if problem.softcap else 1
+    return [
+        *results,
+        (np.pad(dz, [(0, 0), (0, 0), (0, problem.width - problem.classes)]), problem.dz_dtype, None),
+    ]
+
+
 def _unscaled_rows(inv_scale, leaves):
     return [f64(leaf).reshape(*inv_scale.shape, -1) * f64(inv_scale)[..., None] for leaf in leaves]
 
@@ -161,6 +203,7 @@ _EXPECTED = {
     MatmulProblem: _matmul,
     NormForward: _norm,
     NormBackward: _norm_backward,
+    RowsProblem: _loss_rows,
     UnscaleProblem: _unscale,
     StatsProblem: _stats,
 }

@@ -15,17 +15,9 @@ from mp_kernels.core.family import Family
 from mp_kernels.core.labels import Axes, Labels
 from mp_kernels.core.op import Avals, KernelOp, Launch, Named, Op, XlaForm, XlaTarget
 from mp_kernels.ops.cross_entropy import reference
+from mp_kernels.ops.cross_entropy.family import FAMILY
 from mp_kernels.ops.cross_entropy.problem import ROW_MULTIPLE, RowsProblem
 from mp_kernels.ops.cross_entropy.reference import Loss, RowSums, Slopes
-
-# XLA needs one launch for the sums and another for the gradient, and so reads the logits twice. Without the
-# gradient it is as good as the kernel.
-FAMILY = Family(
-    modules={"mosaic_gpu": "mp_kernels.ops.cross_entropy.mosaic_gpu.kernel"},
-    defaults=lambda op_name, problem, chip: (
-        ("mosaic_gpu",) * (chip.platform == "cuda" and bool(problem.dz_dtype))
-    ),
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

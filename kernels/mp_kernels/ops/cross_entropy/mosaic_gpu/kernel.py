@@ -101,11 +101,12 @@ def _launch(name: str, problem: RowsProblem, tiles: RowTiles, *arrays: jax.Array
         start = _Running(*(jnp.float32(value) for value in (_LOWEST, 0, 0, 0, 0)))
         *totals, gaps, argmax = _sweep(problem, tiles, add, start, backwards=False)
         sums = RowSums(totals[0], totals[1], totals[2], gaps * (1 / problem.classes))
-        slopes_ref, sums_ref, dz = rest if problem.dz_dtype else (None, *rest, None)
+        sums_ref = rest[0 if problem.dz_dtype is None else 1]
         for index, value in enumerate((*sums, argmax)):
             sums_ref[group, row, index] = value
-        if slopes_ref is None or dz is None:
+        if problem.dz_dtype is None:
             return
+        slopes_ref, _, dz = rest
         slopes = Slopes(*(slopes_ref[group, row, index] for index in range(len(Slopes._fields))))
         factor = loss.softmax_factor(slopes, sums)
 
@@ -117,7 +118,7 @@ def _launch(name: str, problem: RowsProblem, tiles: RowTiles, *arrays: jax.Array
 
     shape = arrays[0].shape
     types = [result((*shape[:2], len(_Running._fields)), F32)]
-    types += [result(shape, problem.dz_dtype)] if problem.dz_dtype else []
+    types += [result(shape, problem.dz_dtype)] if problem.dz_dtype is not None else []
     programs, params = problem.groups * problem.rows, common.lane_lowering()
     return common.program_grid(name, kernel, programs, out_type=types, compiler_params=params)(*arrays)
 
