@@ -4,6 +4,8 @@ import gc
 import importlib.util
 import os
 
+import pytest
+
 from bench.toolchain_env import LIBTPU_OFFLINE
 
 _platforms = [name for name in os.environ.get("JAX_PLATFORMS", "").split(",") if name]
@@ -33,3 +35,17 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture
+def no_persistent_cache():
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    was_enabled = jax.config.jax_enable_compilation_cache
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    jax.clear_caches()  # Earlier tests may have loaded the same programs from it.
+    yield
+    jax.config.update("jax_enable_compilation_cache", was_enabled)
+    compilation_cache.reset_cache()

@@ -9,7 +9,6 @@ import types
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 import mp_core as mp
 from bench import backends, families
@@ -149,18 +148,7 @@ def test_a_wrong_tuning_candidate_fails_its_task(tmp_path, monkeypatch):
 # Compiling ahead
 
 
-@pytest.fixture
-def no_persistent_cache():
-    """The runner's processes have none. A CPU program that came from it can't be serialized again."""
-    was_enabled = jax.config.jax_enable_compilation_cache
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()
-    jax.clear_caches()  # Earlier tests may have loaded the same programs from it.
-    yield
-    jax.config.update("jax_enable_compilation_cache", was_enabled)
-    compilation_cache.reset_cache()
-
-
+# The runner's processes have no such cache. A CPU program that came from it can't be serialized again.
 @pytest.mark.usefixtures("no_persistent_cache")
 def test_the_worker_compiles_only_what_the_compilers_could_not(tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "default")  # which the compiler's `main` changes

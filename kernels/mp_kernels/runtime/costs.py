@@ -45,15 +45,18 @@ def cheapest_plan(
             for label, axes in zip(own, specs[name], strict=True):
                 given[label].append(axes)
 
-    def options(label: str) -> list[Axes]:
-        prefixes = dict.fromkeys(axes[:count] for axes in given[label] for count in range(len(axes), 0, -1))
+    def fits(label: str, axes: Axes) -> bool:
         # A constraint can split a vocabulary of 50,257 unevenly. Padding with zeros changes no product.
-        fits = [
-            a
-            for a in prefixes
-            if isinstance(op, Contraction) or sizes[label] % device_count(a, mesh_shape) == 0
-        ]
-        return [()] if for_kernel and label in labels.never_split() else [*fits, ()]
+        return isinstance(op, Contraction) or sizes[label] % device_count(axes, mesh_shape) == 0
+
+    # Any other op can give the devices of an uneven split to another axis, so that none repeats its work.
+    spare = [axes for label, own in given.items() for axes in own if not fits(label, axes)]
+
+    def options(label: str) -> list[Axes]:
+        prefixes = [axes[:count] for axes in given[label] for count in range(len(axes), 0, -1)]
+        extended = [axes + more for axes in (*prefixes, ()) for more in spare]
+        found = [axes for axes in dict.fromkeys((*prefixes, *extended)) if fits(label, axes)]
+        return [()] if for_kernel and label in labels.never_split() else [*found, ()]
 
     def cost(plan: Plan) -> tuple[int, float]:
         # Like XLA, we first keep the splits on which all arrays agree, even where a gather would be cheaper.

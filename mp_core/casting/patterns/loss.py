@@ -6,6 +6,7 @@ holding the logits, and the arithmetic after them stays as it was written.
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, cast
 
@@ -27,7 +28,7 @@ from mp_core.casting.patterns.readers import Reader
 from mp_core.casting.patterns.totals import Form
 from mp_core.ops.losses import token_terms
 from mp_core.policy import Policy
-from mp_kernels.ops.cross_entropy.reference import Loss, Term
+from mp_kernels.ops.cross_entropy.reference import IGNORED, Loss, Term
 
 PATTERN = "a cross-entropy"
 _WIDTH = "width"
@@ -227,7 +228,7 @@ class _Replacement:
         self, x: Any, w: Any, evaluate: Evaluator, zeros: jax.Array
     ) -> tuple[dict[str, Any], int, Any]:
         """Returns the op's operands, the weight's axis of classes, and what was taken off all the logits."""
-        own, pick = self.head, self.pick
+        own = self.head
         axes = [label for label in labelled(zeros.ndim, own.class_axis) if label != CLASSES]
         x = arranged(self.x.constrained(x), self.x.labels, [*axes, _WIDTH])
         order = [label for label in self.w.labels if label is not None]
@@ -236,18 +237,32 @@ class _Replacement:
         if own.softcap is None:
             w, shared = head.centered(x, w, x.ndim - 1, 1 - vocab_axis)
             shared = typed_like(jnp.expand_dims(shared * own.scale, own.class_axis), jax.typeof(zeros))
-        # The labels belong to tokens that may have been sliced or reshaped. The transpose of those moves puts
-        # them back. It takes floats, which hold the two halves of an int32 exactly.
-        assert pick.labels is not None
-        moved, back = jax.vjp(lambda tokens: pick.logits.arrange(tokens, pick.axes), zeros)
-        halves = jnp.divmod(pick.labels(evaluate).astype(np.int32), 2**16)
-        high, low = (
-            back(typed_like(half.astype(F32), jax.typeof(moved)))[0].astype(np.int32) for half in halves
-        )
-        operands = {"x": x, "w": w, "labels": (high * 2**16 + low).squeeze(own.class_axis)}
+        operands = {"x": x, "w": w}
         if own.biases:
             terms = [
                 convert(jnp.ravel(evaluate(bias)), F32) * np.float32(factor) for bias, factor in own.biases
             ]
             operands["bias"] = sum(terms[1:], terms[0])
+        operands["labels"] = self._labels(evaluate, zeros, operands.get("bias")).squeeze(own.class_axis)
         return operands, vocab_axis, shared
+
+    def _labels(self, evaluate: Evaluator, zeros: jax.Array, bias: jax.Array | None) -> jax.Array:
+        """A label for each of the product's tokens, of which the readers may see only a slice."""
+
+        def put_back(reader: Reader, values: Any, axes: graph.Labels) -> jax.Array:
+            moved, back = jax.vjp(lambda tokens: reader.logits.arrange(tokens, axes), zeros)
+            return back(typed_like(jnp.asarray(values, F32), jax.typeof(moved)))[0].astype(np.int32)
+
+        def is_read_by(reader: Reader) -> jax.Array:
+            return put_back(reader, 1, reader.logits.moved.labels) > 0
+
+        # Transposing the slices and reshapes takes floats, which hold the two halves of an int32 exactly.
+        assert self.pick.labels is not None
+        halves = jnp.divmod(self.pick.labels(evaluate).astype(np.int32), 2**16)
+        high, low = (put_back(self.pick, half, self.pick.axes) for half in halves)
+        if not self.pick.logits.moves:
+            return high * 2**16 + low
+        # The other tokens have weights of zero, which would not cancel a loss that is infinite.
+        is_read = functools.reduce(jnp.logical_or, map(is_read_by, self.readers))
+        spare = 0 if bias is None else lax.argmax(bias, 0, np.int32)
+        return jnp.where(is_read_by(self.pick), high * 2**16 + low, jnp.where(is_read, spare, IGNORED))

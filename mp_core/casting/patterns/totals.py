@@ -40,7 +40,8 @@ def find(
     """
     reached = _with_gradient(forms, None)
     loss = next((output for output in outputs if output in reached), None)
-    known = dict(forms)
+    # In f16 the weights can underflow, since they are computed without the loss scale.
+    known = {node: form for node, form in forms.items() if node.aval.dtype != jnp.float16}
     for node in nodes:
         if node in reached and node not in known and (form := _form(node, known, changed)) is not None:
             known[node] = form
@@ -76,6 +77,8 @@ def _form(node: Node, known: Mapping[Node, Form], changed: Collection[Node]) -> 
     if not all(operand in known for operand in varying) or (
         node.name == "div" and node.operands[1] in changed
     ):
+        return None
+    if node.aval.dtype == jnp.float16:
         return None
     form = max(known[operand] for operand in varying)
     if _is_square(node):

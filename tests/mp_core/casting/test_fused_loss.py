@@ -196,6 +196,31 @@ def test_what_is_not_finite_shows_where_it_would():
             np.testing.assert_allclose(a, e, rtol=BOUND)
 
 
+@pytest.mark.parametrize("with_z_loss", [False, True])
+def test_a_token_that_is_sliced_off_has_no_effect(with_z_loss):
+    def fn(p):
+        logits = p["x"] @ p["w"] + p["bias"]
+        z_loss = 0.01 * jnp.square(logsumexp(logits[:, 1:], -1)).mean() if with_z_loss else 0
+        return (integer_loss(logits[:, 1:-1], LABELS[:, 2:]) * p["weights"][:, 2:]).mean() + z_loss, ()
+
+    params = jax.tree.map(np.copy, PARAMS)
+    params["x"][:, 0], params["bias"][0] = 6e4, -np.inf  # The first token's logits overflow in f16.
+    fast = step(mp.autocast(fn, "c=f16"))
+    assert "linear_cross_entropy" in ops_of(fast, params)
+    assert_same(jax.jit(fast)(params), jax.jit(step(fn))(params))
+
+
+def test_a_loss_that_is_summed_in_f16_gets_the_loss_scale_first():
+    def fn(x):
+        losses = integer_loss(x.astype(jnp.float16) @ W, LABELS)
+        return 1e-8 * losses.astype(jnp.float32).sum()
+
+    def gradient(fn):
+        return jax.jit(jax.grad(lambda x: 2.0**24 * fn(x)))(PARAMS["x"])
+
+    assert_accurate(gradient(mp.autocast(fn, "c=f16")), gradient(fn), bound=5 * BOUND)
+
+
 def test_a_sum_whose_weights_come_out_of_the_same_jitted_function():
     def fn(p):
         losses, mask = jax.jit(lambda z, y: (integer_loss(z, y), y > 0))(p["x"] @ p["w"], LABELS)

@@ -33,6 +33,12 @@ HEADS = {
 
 
 def cross_entropy(logits):
+    """Two labels share each target, so this is not replaced with `linear_cross_entropy`."""
+    targets = jax.nn.one_hot(np.stack([LABELS, LABELS // 2]), logits.shape[-1]).mean(0)
+    return -(jax.nn.log_softmax(logits) * targets).sum(-1).mean()
+
+
+def fused_cross_entropy(logits):
     return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(LABELS, logits.shape[-1])).sum(-1).mean()
 
 
@@ -54,10 +60,11 @@ def is_centered(fn, *args):
     return any(row.op == "output head" for row in mp.explain(fn, *args).rows)
 
 
+@pytest.mark.parametrize("of_logits", [cross_entropy, fused_cross_entropy])
 @pytest.mark.parametrize("head", HEADS)
-def test_gradients_are_as_accurate_as_without_the_shared_part(head):
+def test_gradients_are_as_accurate_as_without_the_shared_part(head, of_logits):
     def fn(w, x):
-        return cross_entropy(HEADS[head](w, x))
+        return of_logits(HEADS[head](w, x))
 
     assert error(gradients(mp.autocast(fn, "c=bf16"), W, X), gradients(fn, W, X)) < 0.01
 

@@ -124,8 +124,9 @@ def test_under_vmap_and_grad_it_is_one_launch():
     assert set(launched) == {(4, 8)}
 
 
+@pytest.mark.usefixtures("no_persistent_cache")  # Under Auto axes, the kernel is traced while XLA compiles.
 @pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=needs_triton)])
-@pytest.mark.parametrize("reduction, shard", [(Reduction.MAX, (2, 4)), (None, (2, 8))])
+@pytest.mark.parametrize("reduction, shard", [(Reduction.MAX, (2, 4)), (None, (1, 8))])
 def test_an_axis_is_split_only_if_its_reduction_is_declared(kind, reduction, shard):
     mesh, x = sharded(kind, P("data", "model"))
     with jax.set_mesh(mesh):
