@@ -59,7 +59,7 @@ def autocast(
             argument, an ancestor of that path, or the `jax.named_scope` names around the product. `*` stands
             for one segment and `**` for any number. A rule's output dtype is the dtype in which its products'
             results are stored, so `"c=bf16,o=f32"` keeps logits unrounded.
-        fuse: Whether to replace the RMSNorms, LayerNorms and softmax attention in `fn` with this library's
+        fuse: Whether to replace the norms, the attention and the cross-entropy in `fn` with this library's
             ops, and to keep the part of a large output head's logits that all classes share in float32.
             `explain` lists the replacements, and the code that resembles one of those but was left alone.
 

@@ -70,7 +70,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: Target | None = None) ->
         A report that prints as a table. Each of its `rows` has an `op`, a `backend` and a `reason`. The ops
         of the backward pass end in "_bwd", and a dot that bypasses this library has the backend "xla".
         The reason of a product that `autocast` keeps out of half precision says why it does.
-        Rows whose op is "near miss" come last, and say why `autocast` left a norm or attention unfused.
+        Rows whose op is "near miss" come last, and say why `autocast` left some code unfused.
 
     Raises:
         ValueError: If the target is unknown.

@@ -98,6 +98,13 @@ def test_auto_lowers_to_what_explain_says(target):
         assert ("rms_norm_bwd", GPU_BACKEND) in promised
 
 
+@pytest.mark.parametrize(("rows", "backend"), [(4096, GPU_BACKEND), (8, "jnp")])
+def test_auto_applies_an_activation_in_a_kernel_if_the_sums_are_large(rows, backend):
+    fn = functools.partial(mp.linear, activation="gelu")
+    (row,) = mp.explain(fn, S((rows, 4096), BF16), S((4096, 4096), BF16), target="h100").rows
+    assert row.backend == backend
+
+
 @pytest.mark.parametrize("chip", [Chip("new", "cuda", "NVIDIA X9000", 99), Chip("new", "tpu", "TPU v99")])
 def test_auto_leaves_an_unknown_chip_to_xla(chip):
     assert not kernels_in(lower_for(chip, norm_step, X))

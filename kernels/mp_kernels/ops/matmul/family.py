@@ -16,15 +16,20 @@ _ALIGNMENT = 16
 
 
 def _defaults(op_name: str, problem: MatmulProblem, chip: Chip) -> Sequence[str]:
-    """Products go to XLA's GEMM, with one exception.
+    """Products go to XLA's GEMM, unless it would write out its f32 sums only for another pass to round them.
 
-    Before JAX 0.12, XLA cannot add a half-precision bias to the f32 sums inside its GEMM. It writes the sums
-    out and reads them back, which can move four times as many bytes as the kernel does.
+    It does that for an activation, and before JAX 0.12 for a half-precision bias. That can move four times as
+    many bytes as a kernel does.
     """
-    unfused = chip.platform == "cuda" and not compat.GEMM_FUSES_COMPUTED_BIAS
-    halves = problem.bias_dtype is not None and {problem.bias_dtype, problem.out_dtype} <= {BF16, F16}
-    aligned = problem.n % _ALIGNMENT == 0 and problem.k % _ALIGNMENT == 0
-    return ("triton",) if unfused and halves and aligned else ()
+    m, n, k = problem.m, problem.n, problem.k
+    if chip.platform != "cuda" or problem.out_dtype not in (BF16, F16) or n % _ALIGNMENT or k % _ALIGNMENT:
+        return ()
+    # The sums take 8 bytes each to write and to read. They must be at least a quarter of the operands' bytes.
+    if problem.activation is not None and 4 * 8 * m * n >= 2 * k * (m + n):
+        # After Hopper, Mosaic GPU's default kernel does not use the newest matrix instructions.
+        return ("triton", "mosaic_gpu") if chip.capability < (10, 0) else ("triton",)
+    has_half_bias = problem.bias_dtype is not None and problem.bias_dtype in (BF16, F16)
+    return ("triton",) if has_half_bias and not compat.GEMM_FUSES_COMPUTED_BIAS else ()
 
 
 def _dtype_refusal(problem: MatmulProblem, dtypes: Sequence[np.dtype]) -> Refusal | None:

@@ -25,6 +25,8 @@ _ELEMENTS_PER_CORE = 65536
 _MIN_BLOCKS = 4
 # XLA does not hand smaller arrays, such as the row sums of a smaller input, to its CPU kernel library.
 _MIN_LIBRARY_ROWS = 4096
+# Up to this width, the sum of equal bf16 values is exact in f32.
+WIDEST_EXACT_ROW = 2**16
 
 
 def block_rows(x: jax.Array) -> int | None:
@@ -98,4 +100,18 @@ def _over_blocks(fn: Callable[..., Any], operands: Arrays, block: int, totals: N
 def suits_library(x: jax.Array) -> bool:
     """Returns whether XLA's CPU kernel library runs a standalone bf16 norm of `x` faster than blocks do."""
     concrete = not jax.export.is_symbolic_dim(x.size)
-    return concrete and math.prod(x.shape[:-1]) >= _MIN_LIBRARY_ROWS
+    return concrete and x.size > 0 and math.prod(x.shape[:-1]) >= _MIN_LIBRARY_ROWS
+
+
+def layer_norm_of_bf16(
+    x: jax.Array, multiplier: jax.Array | None, bias: jax.Array | None, eps: float
+) -> jax.Array:
+    """LayerNorm with one sum fewer than `reference` has, for bf16 values that have been cast to f32.
+
+    A constant row has an exact sum, so a true division gives its exact mean. Any other row varies by far more
+    than the mean's rounding error.
+    """
+    # Without the barrier, XLA multiplies by the rounded reciprocal.
+    width = jax.lax.optimization_barrier(jnp.float32(x.shape[-1]))
+    centred = x - x.sum(-1, keepdims=True) / width
+    return reference.forward(centred, multiplier, bias, reference.row_statistics(centred, eps, False, "root"))

@@ -169,7 +169,13 @@ class Norm(_NormKernelOp, CustomJvp):
         library_is_faster = {x.dtype, *self.out_dtypes.values()} == {BF16} and cpu.suits_library(x)
         if library_is_faster and self.eps >= reference.LEAST_EPS_FOR_ROOT:
             # Without the barrier, XLA shares the casts with the backward pass and writes them to memory.
-            return self.reference(jax.lax.optimization_barrier(args), check="root")
+            args = jax.lax.optimization_barrier(args)
+            if not self.centred or x.shape[-1] > cpu.WIDEST_EXACT_ROW:
+                return self.reference(args, check="root")
+            wide = self._widened(args)
+            return self._rounded(
+                y=cpu.layer_norm_of_bf16(wide["x"], wide.get("scale"), wide.get("bias"), self.eps)
+            )
         blocks_avoid_a_copy = x.dtype == F16 or (x.dtype == BF16 and not compat.CPU_LOOPS_WIDEN_BF16)
         return self.reference(args, block=self._cpu_block(args) if blocks_avoid_a_copy else None)
 
