@@ -20,6 +20,7 @@ from jax.interpreters import mlir
 try:
     from jax._src.core import extend_axis_env_nd as _with_axis_names
     from jax._src.interpreters.mlir import build_mlir_module_helper as _build_module
+    from jax._src.interpreters.partial_eval import lower_jaxpr2 as _expanded
     from jax._src.xla_bridge import register_plugin_callbacks as _for_each_plugin
     from jaxlib.xla_client import HloSharding, OpSharding, register_custom_call_partitioner
 except ImportError:
@@ -132,6 +133,8 @@ def module_for_one_device(fn: Callable[..., Any], avals: Sequence[Any], mesh: An
     """Lowers `fn` as the body of a `shard_map` over all axes of `mesh`, to a module of its own."""
     with jax.sharding.use_abstract_mesh(mesh), _with_axis_names(mesh.shape.items()):
         jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals))
+        # Some functions of jnp, such as `frexp`, are traced to primitives that must be expanded first.
+        jaxpr = _expanded(jaxpr) if jaxpr.jaxpr.is_high else jaxpr
         context = mlir.SPMDAxisContext(mesh, frozenset(mesh.axis_names))
         module = _build_module(
             jaxpr, name="on_device", platforms=[platform], backend=None, axis_context=context

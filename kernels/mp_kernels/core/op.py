@@ -67,6 +67,11 @@ class Op(abc.ABC):
         """
         return False
 
+    def may_pad(self, label: str) -> bool:
+        """Whether zeros at the end of this axis change nothing else. It can then be split unevenly."""
+        labels = self.labels()
+        return label not in labels.unsplittable and all(label in own for own in labels.results.values())
+
     def remark(self, avals: Avals, chip: Chip) -> str:
         """Anything that `explain` should say about the op besides its backend."""
         return ""
@@ -237,6 +242,9 @@ class ShardedResults(Op):
 
 class Contraction(CustomShards):
     """A matrix product of the first two operands. A `jax.checkpoint` policy sees it as a `dot_general`."""
+
+    def may_pad(self, label: str) -> bool:
+        return True
 
     @abc.abstractmethod
     def dimension_numbers(self) -> Any:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from mp_kernels.core import sharding
 from mp_kernels.core.labels import Axes
-from mp_kernels.core.op import Avals, Contraction, Op, TreeOp
+from mp_kernels.core.op import Avals, Op, TreeOp
 from mp_kernels.core.sharding import Plan, Spec, device_count
 
 # An H100 does about this many multiply-adds in the time that it receives one byte over NVLink.
@@ -46,10 +46,10 @@ def cheapest_plan(
                 given[label].append(axes)
 
     def fits(label: str, axes: Axes) -> bool:
-        # A constraint can split a vocabulary of 50,257 unevenly. Padding with zeros changes no product.
-        return isinstance(op, Contraction) or sizes[label] % device_count(axes, mesh_shape) == 0
+        return sizes[label] % device_count(axes, mesh_shape) == 0 or op.may_pad(label)
 
-    # Any other op can give the devices of an uneven split to another axis, so that none repeats its work.
+    # A constraint can split a vocabulary of 50,257 unevenly. If the op can't, those devices may share another
+    # axis, so that they don't repeat each other's work.
     spare = [axes for label, own in given.items() for axes in own if not fits(label, axes)]
 
     def options(label: str) -> list[Axes]:

@@ -39,8 +39,15 @@ class Evaluator:
         self.values = dict(values)
 
     def __call__(self, node: Node) -> Any:
-        if node not in self.values:
-            self.values[node] = self._computed(node, [self(operand) for operand in node.operands])
+        pending = [node]
+        while pending:
+            last = pending[-1]
+            if last in self.values:
+                pending.pop()
+            elif missing := [operand for operand in last.operands if operand not in self.values]:
+                pending += reversed(missing)
+            else:
+                self.values[last] = self._computed(last, [self.values[operand] for operand in last.operands])
         return self.values[node]
 
     @staticmethod

@@ -25,6 +25,7 @@ Labels = tuple[str | None, ...]
 _LONGEST_INLINED = 40
 # Constants and masks are made in a few steps. The limit keeps the recursion shallow on long chains.
 _DEEPEST_CONSTANT = 24
+_LEAST_UNEVEN = 1024
 
 
 @dataclasses.dataclass(eq=False)
@@ -168,9 +169,9 @@ class Constraint:
             axes = None if label is None else entries.get(label, PartitionSpec.UNCONSTRAINED)
             if axes is None or axes is PartitionSpec.UNCONSTRAINED:
                 return axes
-            # There can be fewer key heads than the constraint has devices for.
+            # There can be too few key heads for the constraint's devices. A vocabulary can be split unevenly.
             divides = size % device_count(axes if isinstance(axes, tuple) else (axes,), mesh.shape) == 0
-            return axes if divides else PartitionSpec.UNCONSTRAINED
+            return axes if divides or size >= _LEAST_UNEVEN else PartitionSpec.UNCONSTRAINED
 
         own = PartitionSpec(*map(entry, labels, np.shape(x)))
         return jax.lax.with_sharding_constraint(x, self.sharding.update(spec=own)) if any(labels) else x

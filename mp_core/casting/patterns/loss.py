@@ -183,7 +183,7 @@ class _Replacement:
         tokens, evaluate = token_type(own.product.aval, own.class_axis), Evaluator(given)
         zeros = typed_like(jnp.zeros((), F32), tokens)
         operands, vocab_axis, shared = self._operands(arrays[0], arrays[1], evaluate, zeros)
-        used = {term for reader in self.readers for term in reader.terms}
+        used = sorted({term for reader in self.readers for term in reader.terms})
 
         def evaluator(terms: dict[str, jax.Array], values: dict[Node, Any]) -> Evaluator:
             """Evaluates the nodes after the readers, from the op's results."""
@@ -196,7 +196,7 @@ class _Replacement:
                     result.values[reader.node] = typed_like(value, reader.node.aval)
             return result
 
-        weights: dict[str, jax.Array] = dict.fromkeys(used - {"argmax"}, zeros)
+        weights: dict[str, jax.Array] = {term: zeros for term in used if term != "argmax"}
         at_zero = dict(weights)
         if self.total is not None:
             root, form = self.total

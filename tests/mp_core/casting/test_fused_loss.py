@@ -1,5 +1,10 @@
 """The losses that `autocast` replaces with `linear_cross_entropy`, and those that it must leave alone."""
 
+import os
+import pathlib
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -219,6 +224,44 @@ def test_a_loss_that_is_summed_in_f16_gets_the_loss_scale_first():
         return jax.jit(jax.grad(lambda x: 2.0**24 * fn(x)))(PARAMS["x"])
 
     assert_accurate(gradient(mp.autocast(fn, "c=f16")), gradient(fn), bound=5 * BOUND)
+
+
+def test_a_hidden_token_with_an_infinite_loss_has_no_tangent():
+    def fn(p):
+        losses = integer_loss(p["x"] @ p["w"] + p["bias"].at[LABELS[0, 0]].set(-np.inf), LABELS)
+        return (jnp.where(LABELS[0, 0] != LABELS, losses, 0) * p["weights"]).sum()
+
+    assert_same(
+        *(jax.jit(lambda f=f: jax.jvp(f, (PARAMS,), (PARAMS,)))() for f in (mp.autocast(fn, "c=f16"), fn))
+    )
+
+
+@pytest.mark.slow
+def test_a_long_chain_of_arithmetic_after_the_loss():
+    def discounted(logits, labels, p):
+        losses, total = integer_loss(logits, labels), 0.0
+        for position in range(400):
+            total = 0.99 * total + losses[:, position % 6]
+        return total.mean()
+
+    assert ops_of(step(mp.autocast(model(discounted), "c=f16")), PARAMS).count("linear_cross_entropy") == 1
+
+
+@pytest.mark.slow
+def test_every_process_gets_the_same_program():
+    """Otherwise the persistent cache would miss, and the hosts of one job could disagree."""
+    script = """
+from tests.mp_core.casting.test_fused_loss import *
+print(jax.jit(step(mp.autocast(model(with_metrics), "c=bf16"))).lower(PARAMS).as_text())"""
+    programs = {
+        subprocess.check_output(
+            [sys.executable, "-c", script],
+            env=os.environ | {"PYTHONHASHSEED": seed},
+            cwd=pathlib.Path(__file__).parents[3],
+        )
+        for seed in "123"
+    }
+    assert len(programs) == 1
 
 
 def test_a_sum_whose_weights_come_out_of_the_same_jitted_function():

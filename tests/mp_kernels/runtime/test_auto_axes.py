@@ -166,6 +166,55 @@ def test_a_product_keeps_an_uneven_split(launched):
     assert set(moved) == {"all-reduce"}
 
 
+def split_unevenly(x):
+    return with_sharding_constraint(x, P("data", *[None] * (x.ndim - 3), "model", None))
+
+
+@pytest.mark.parametrize(
+    ("op", "shard"),
+    [
+        (lambda x, scale: mp.layer_norm(x, scale, scale), (2, 2, 2, 16)),
+        pytest.param(
+            lambda x, scale: attend(x, x, x * scale.astype(BF16)), (2, 2, 2, 1, 16), marks=pytest.mark.slow
+        ),
+    ],
+    ids=["norm", "attention"],
+)
+def test_rows_and_heads_keep_an_uneven_split(op, shard, launched):
+    def fn(x, scale):
+        # The division turns the padding into NaN.
+        x = split_unevenly(x)
+        return op(x * (x / x), scale)
+
+    args = normal(0, (3, 2, 3, 16), BF16), normal(1, (3, 2, 3, 16), BF16), normal(2, 16, F32)
+    plain = with_gradients(op)(*args)
+    launched.clear()
+    results, _, _ = run(make_mesh(AUTO), with_gradients(fn), args, (P(), P(), P()))
+    assert {shape for _, shape in launched} == {shard}
+    assert_same(results, plain, bound=4 * BOUNDS["bfloat16"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"softcap": 3.0, "z_loss": 0.1}, pytest.param({"label_smoothing": 0.1}, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_an_f16_loss_whose_vocabulary_does_not_divide(options, launched):
+    def loss(x, w, bias, labels):
+        return mp.linear_cross_entropy(x, w, labels, bias=bias, policy="c=f16", **options)
+
+    def split(x, w, *rest):
+        return loss(x, with_sharding_constraint(w, P(None, "model")), *rest)
+
+    args = normal(0, (32, 16), F32), normal(1, (16, 33), F32, 0.2), normal(2, 33, F32) - 3, np.arange(1, 33)
+    step = jax.value_and_grad(split, (0, 1, 2))
+    results, _, _ = run(make_mesh(AUTO), step, args, (P("data"), P(), P(), P("data")))
+    # The kernel needs whole rows, which only label smoothing asks for.
+    assert bool(launched) == ("label_smoothing" in options)
+    with mp.use_backend("jnp"):
+        assert_same(results, jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(*args), bound=BOUNDS["float16"])
+
+
 @pytest.mark.parametrize(
     "w_spec", [P("data"), pytest.param(P(None, "model"), marks=pytest.mark.slow)], ids=str
 )

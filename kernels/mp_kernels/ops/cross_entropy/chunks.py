@@ -143,6 +143,7 @@ class Chunked:
             loss=self.loss,
             classes=classes,
             operands=tuple(operands),
+            on_a_mesh=not self.target.single_device,
         )
         if self.vocabulary_axes:
             results = op.in_jnp(operands, self.target.platform == "cuda", self.vocabulary_axes)

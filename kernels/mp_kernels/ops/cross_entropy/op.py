@@ -148,6 +148,10 @@ class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
     def cast_operands(self, args: Named) -> Named:
         return args | {name: args[name].astype(self.compute) for name in ("x", "w")}
 
+    def may_pad(self, label: str) -> bool:
+        # The padding gets logits of -inf, which only the mean over all classes would notice.
+        return "uniform" not in self.loss.terms if label == "v" else super().may_pad(label)
+
     def per_device(self, shards: Shards) -> Op:
         return dataclasses.replace(
             self, vocabulary_axes=shards.splitting("w", len(self._group_axes) + self.w_axes.index("v"))
@@ -216,7 +220,12 @@ class CrossEntropy(_LossOp, CustomGradient):
         out = self.tangent(call, primals, results, moving) if moving else {}
         if not self.has_weights:
             return results, out
-        parts = [self._total(results["y"], tangents["weights"])] if "weights" in tangents else []
+        parts = []
+        if "weights" in tangents:
+            # A token without weight may have an infinite loss, which a tangent of zero would turn into NaN.
+            weights = sharding.reshard_to_broadcast(primals["weights"], jax.typeof(results["y"]))
+            terms = jnp.where((weights == 0) & ~jnp.isfinite(results["y"]), 0, results["y"])
+            parts.append(self._total(terms, tangents["weights"]))
         if moving and not is_early:
             parts.append(self._total(out["y"], primals["weights"]))
         for name, tangent in moving.items() if is_early else ():

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from mp_kernels.core.arrays import F32, round_up
+from mp_kernels.core.chips import Chip
 from mp_kernels.core.family import Family
 from mp_kernels.core.labels import Axes, Labels
 from mp_kernels.core.op import Avals, KernelOp, Launch, Named, Op, XlaForm, XlaTarget
@@ -28,12 +29,14 @@ class Rows(KernelOp, XlaForm):
 
     Attributes:
         classes: The number of columns that are not padding.
+        on_a_mesh: Whether XLA may still split the vocabulary, in which case `in_jnp` takes this op's place.
         mapped_axes: The number of leading axes that `vmap` has added to every operand and result.
     """
 
     loss: Loss
     classes: int
     operands: tuple[str, ...]
+    on_a_mesh: bool = False
     mapped_axes: int = 0
 
     family: ClassVar[Family] = FAMILY
@@ -46,6 +49,11 @@ class Rows(KernelOp, XlaForm):
             {n: (*mapped, *own[n]) for n in names} for names in (self.operands, self.out_dtypes)
         )
         return Labels(operands, results, unsplittable=("v",), sizes={"k": len(RowSums._fields)})
+
+    def remark(self, avals: Avals, chip: Chip) -> str:
+        return "jnp runs if the vocabulary is split between devices" * (
+            self.on_a_mesh and chip.platform == "cuda"
+        )
 
     def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:
         return dataclasses.replace(self, mapped_axes=self.mapped_axes + 1), self.operands
@@ -68,7 +76,13 @@ class Rows(KernelOp, XlaForm):
             z = lax.reduce_precision(z, jnp.finfo(wide).nexp, jnp.finfo(args["z"].dtype).nmant)
         values = loss.before_gain(z + args["bias"][..., None, : self.classes] if "bias" in args else z)
         first_class: Any = lax.axis_index(vocabulary_axes) * self.classes if vocabulary_axes else 0
-        is_label = reference.is_label(values, args["labels"] - first_class)
+        is_label, is_class = reference.is_label(values, args["labels"] - first_class), None
+        if self.classes * math.prod(map(lax.axis_size, vocabulary_axes)) > loss.vocabulary:
+            # The vocabulary is split unevenly, and the last device's part has been padded.
+            is_class = (
+                lax.broadcasted_iota(np.int32, values.shape, values.ndim - 1) < loss.vocabulary - first_class
+            )
+            values = jnp.where(is_class, values, -jnp.inf)
         sums = (reference.row_sums_in_one_pass if one_pass else reference.row_sums)(loss, values, is_label)
         if vocabulary_axes:
             sums = reference.across_devices(loss, sums, vocabulary_axes)
@@ -81,7 +95,9 @@ class Rows(KernelOp, XlaForm):
             slopes = Slopes(*jnp.unstack(args["slopes"], axis=-1))
             per_token = sums.peak, loss.softmax_factor(slopes, sums), slopes.label, slopes.uniform
             dz = loss.derivative(values, is_label, *(x[..., None] for x in per_token))
-            results["dz"] = padded(dz, -1, args["z"].shape[-1])
+            results["dz"] = padded(
+                dz if is_class is None else jnp.where(is_class, dz, 0), -1, args["z"].shape[-1]
+            )
             results["dbias"] = results["dz"].sum(-2)
         return {name: results[name].astype(dtype) for name, dtype in self.out_dtypes.items()}
 

@@ -249,6 +249,10 @@ class NormGradient(_NormKernelOp):
     Returns `dx`, and optionally `dresidual` (the same values in another dtype), `dscale` and `dbias`.
     """
 
+    def may_pad(self, label: str) -> bool:
+        # Without eps, a row of zeros would add NaN to the scale's gradient.
+        return label not in self.labels().unsplittable and self.eps >= np.finfo(np.float32).tiny
+
     def in_xla(self, args: Named, target: XlaTarget) -> Named:
         on_one_cpu = target.platform == "cpu" and target.single_device
         return self.reference(args, block=self._cpu_block(args) if on_one_cpu else None)
