@@ -69,7 +69,7 @@ def test_the_main_jobs_step_compiles_with_every_kernel_and_no_spill(target, back
     report = compiled(target, main_jobs_step, target, *[f"--backend={backend}"] * bool(backend))
     launched = kernels_in(" ".join(step.source for step in report.steps if step.pallas))
     ops = ("matmul", "rms_norm", "rms_norm_bwd", "grad_stats")
-    assert launched == {(op, backend or GPU_BACKEND) for op in ops}
+    assert launched == {(op, backend or GPU_BACKEND) for op in ops} | {("cross_entropy", "mosaic_gpu")}
     gpu_checks.assert_no_spills(report)
 
 

@@ -251,7 +251,7 @@ class NormGradient(_NormKernelOp):
 
     def may_pad(self, label: str) -> bool:
         # Without eps, a row of zeros would add NaN to the scale's gradient.
-        return label not in self.labels().unsplittable and self.eps >= np.finfo(np.float32).tiny
+        return label not in self.labels().unsplittable and self.eps >= float(np.finfo(np.float32).tiny)
 
     def in_xla(self, args: Named, target: XlaTarget) -> Named:
         on_one_cpu = target.platform == "cpu" and target.single_device
