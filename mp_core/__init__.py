@@ -6,6 +6,7 @@ from mp_core.inspection.autotune import autotune
 from mp_core.inspection.explain import explain
 from mp_core.loss_scale import DynamicLossScale, LossScale, NoOpLossScale, StaticLossScale, select_tree
 from mp_core.ops.attention import dot_product_attention
+from mp_core.ops.experts import ragged_dot
 from mp_core.ops.gradients import all_finite, grad_stats, unscale_and_check
 from mp_core.ops.losses import linear_cross_entropy
 from mp_core.ops.mlp import gated_mlp
@@ -43,6 +44,7 @@ __all__ = [
     "linear",
     "linear_cross_entropy",
     "matmul",
+    "ragged_dot",
     "rms_norm",
     "select_tree",
     "set_global_policy",

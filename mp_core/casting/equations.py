@@ -14,8 +14,10 @@ from jax.extend.core import JaxprEqn
 
 from mp_core.casting import exemptions, remarks, table
 from mp_core.casting.table import dtype_of, shape_of, size_of
+from mp_core.ops.experts import grouped_product
 from mp_core.ops.products import dot_general
 from mp_core.policy import Fp8Refused, Policy
+from mp_kernels.ops.ragged_dot.shapes import for_ragged_dot_general
 
 F32 = np.dtype(np.float32)
 _MODES = lax.GatherScatterMode
@@ -139,6 +141,11 @@ def run_product(
     if eqn.primitive.name == "dot_general":
         numbers, sharding = eqn.params["dimension_numbers"], eqn.params["out_sharding"]
         return dot_general(lhs, rhs, numbers, precision, stored, out_sharding=sharding, policy=policy)
+    if eqn.primitive.name == "ragged_dot_general" and eqn.params["group_offset"] is None:
+        (sizes,), numbers = group_sizes, eqn.params["ragged_dot_dimension_numbers"]
+        if labels := for_ragged_dot_general(lhs, rhs, sizes, numbers):
+            sharding = eqn.params.get("out_sharding")
+            return grouped_product(lhs, rhs, sizes, labels, precision, stored, sharding, policy)
 
     if isinstance(policy, Fp8Refused):
         remarks.add(eqn, eqn.primitive.name, f"runs in bf16, because {policy.reason}")

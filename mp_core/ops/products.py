@@ -1,6 +1,7 @@
 """`matmul`, `dot_general` and `linear`."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -226,8 +227,25 @@ def _dot(
     out_sharding: OutSharding,
     given: PolicyLike | None,
 ) -> Dot:
-    """Decides the product's dtypes, precision and sharding."""
-    if policy := resolve_policy(given):
+    policy = resolve_policy(given)
+    sizes = dict(zip(labels[0] + labels[1], a.shape + b.shape, strict=True))
+    fields = product_fields(name, a, b, labels, sizes, precision, preferred, out_sharding, policy)
+    return Dot(**fields, **_fp8_fields(policy if fields["compute"] == BF16 else None))
+
+
+def product_fields(
+    name: str,
+    a: jax.Array,
+    b: jax.Array,
+    labels: shapes.Labelled,
+    sizes: Mapping[str, int],
+    precision: PrecisionLike,
+    preferred: DTypeLike | None,
+    out_sharding: OutSharding,
+    policy: Policy | None,
+) -> dict[str, Any]:
+    """Decides a product's dtypes, precision and sharding, and returns them as the fields of its op."""
+    if policy:
         arguments.check_compute_dtype(name, policy)
     factors = [policy.compute_dtype if policy and is_floating(x.dtype) else x for x in (a, b)]
     with jax.numpy_dtype_promotion("standard"):
@@ -243,17 +261,14 @@ def _dot(
     elif policy and is_floating(compute):
         out = arguments.dtype(name, "the output dtype", policy.output_dtype)
     lhs, rhs, result = labels
-    sizes = dict(zip(lhs + rhs, a.shape + b.shape, strict=True))
     mesh = sharding.mesh_of([jax.typeof(a), jax.typeof(b)])
-    out_spec = arguments.partition_spec(name, out_sharding, [sizes[label] for label in result], mesh)
-    return Dot(
-        name=name,
-        out_dtypes=Dtypes(y=out),
-        lhs=lhs,
-        rhs=rhs,
-        result=result,
-        compute=compute,
-        precision=arguments.precision_for(name, precision, compute),
-        out_spec=out_spec,
-        **_fp8_fields(policy if compute == BF16 else None),
-    )
+    return {
+        "name": name,
+        "out_dtypes": Dtypes(y=out),
+        "lhs": lhs,
+        "rhs": rhs,
+        "result": result,
+        "compute": compute,
+        "out_spec": arguments.partition_spec(name, out_sharding, [sizes[label] for label in result], mesh),
+        "precision": arguments.precision_for(name, precision, compute),
+    }

@@ -17,7 +17,8 @@ from mp_kernels.core import chips
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 _KERNEL = re.compile(
-    r"\b(matmul|(?:rms|layer)_norm(?:_bwd)?|unscale|grad_stats|cross_entropy)_(triton|mosaic_gpu|mosaic_tpu)"
+    r"\b(matmul|ragged_dot|(?:rms|layer)_norm(?:_bwd)?|unscale|grad_stats|cross_entropy)"
+    r"_(triton|mosaic_gpu|mosaic_tpu)"
 )
 
 NO_TRITON = "JAX 0.12.2 removed Pallas Triton"

@@ -1,9 +1,11 @@
 """A product as the kernels see it."""
 
 import dataclasses
+from typing import Literal
 
 import numpy as np
 
+from mp_kernels.core.arrays import ceil_div
 from mp_kernels.core.family import Problem
 
 
@@ -29,6 +31,15 @@ class MatmulProblem(Problem):
     bias_dtype: np.dtype | None = None
     activation: str | None = None
     with_slope: bool = False
+
+    @property
+    def ragged_axis(self) -> Literal["m", "k"] | None:
+        """The axis that a grouped product divides into groups at run time."""
+        return None
+
+    def row_tiles(self, height: int) -> int:
+        """How many tiles of this height the results' rows need. For groups of rows it is an estimate."""
+        return self.batch * ceil_div(self.m, height)
 
     def array_shapes(self) -> list[tuple[int, ...]]:
         return [(self.batch, *sides) for sides in ((self.m, self.k), (self.k, self.n), (self.m, self.n))]

@@ -1,22 +1,25 @@
-"""What the Mosaic GPU matmul kernels share: result types, the order of tiles, and the layout of blocks."""
+"""What the Mosaic GPU matmul kernels share: result types, and the layout of blocks."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mp_kernels.backends.mosaic_gpu.common import divide
+from mp_kernels.core.arrays import result
 from mp_kernels.ops.matmul.problem import MatmulProblem
 
 
 def result_dtypes(problem: MatmulProblem) -> list[np.dtype]:
     """The dtype of the product and, if it is saved, that of the activation's derivative."""
     return [problem.out_dtype, problem.dtype] if problem.with_slope else [problem.out_dtype]
+
+
+def result_types(problem: MatmulProblem) -> list[jax.ShapeDtypeStruct]:
+    return [result(problem.array_shapes()[-1], dtype) for dtype in result_dtypes(problem)]
 
 
 def stored(transposed: bool, rows: Any, columns: Any) -> tuple[Any, Any]:
@@ -33,18 +36,6 @@ def swizzle_transforms(columns: int, dtype: np.dtype) -> tuple[Any, Any]:
 
 def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=swizzle_transforms(shape[-1], dtype))
-
-
-def tile_position(index: jax.Array, tiles_m: int, tiles_n: int, band_rows: int) -> tuple[jax.Array, ...]:
-    """The batch index, row and column of the `index`-th tile, counted in tiles.
-
-    Tiles are numbered down the columns of one band of rows after another, so that tiles which are computed
-    at the same time share operands in the L2 cache.
-    """
-    batch, index = divide(index, tiles_m * tiles_n)
-    band, index = divide(index, band_rows * tiles_n)
-    height = jnp.minimum(tiles_m - band * band_rows, band_rows)
-    return batch, band * band_rows + lax.rem(index, height), lax.div(index, height)
 
 
 def for_each_part(

@@ -54,12 +54,9 @@ def padding(problem: MatmulProblem, tiles: Tiles) -> str | None:
 def run(problem: MatmulProblem, tiles: Tiles, *arrays: jax.Array, interpret: Any) -> Sequence[jax.Array]:
     if split := axis_to_split(problem, tiles):
         return _run_in_parts(problem, tiles, *split, arrays, interpret)
-    name, launch = _kernel(tiles, interpret)
+    name, launch = kernel_for("matmul", tiles, interpret)
     full = padded(problem, tiles)
-    operands = [
-        _pad(array, {i: getattr(full, axis) for i, axis in enumerate(axes) if axis})
-        for array, axes in zip(arrays, _operand_axes(problem), strict=False)
-    ]
+    operands = padded_operands(full, arrays)
     if isinstance(tiles, MosaicGpuTiles) and tiles.splits > 1:
         parts = split_along_k(full, tiles.splits)
         factors = [x.reshape(parts.batch, parts.k, -1) for x in operands[:2]]
@@ -76,14 +73,23 @@ def _finish(problem: MatmulProblem, sums: jax.Array, biases: Sequence[jax.Array]
     return [value.astype(dtype) for value, dtype in zip(values, result_dtypes(problem), strict=False)]
 
 
-def _kernel(tiles: Tiles, interpret: Any) -> tuple[str, Callable[..., Sequence[jax.Array]]]:
+def kernel_for(op: str, tiles: Tiles, interpret: Any) -> tuple[str, Callable[..., Sequence[jax.Array]]]:
+    """The name and the launch function of the kernel that these tiles are for."""
     if isinstance(tiles, MosaicGpuTiles) and tiles.schedule == "tcgen05":
-        return "matmul_mosaic_gpu_tcgen05", tcgen05.launch
+        return f"{op}_mosaic_gpu_tcgen05", tcgen05.launch
     if isinstance(tiles, MosaicGpuTiles):
-        return "matmul_mosaic_gpu", wgmma.launch
+        return f"{op}_mosaic_gpu", wgmma.launch
     if isinstance(tiles, MosaicGpuVectorTiles):
-        return "matmul_mosaic_gpu_vector", vector.launch
-    return "matmul_mosaic_gpu_mma", mma.launch_interpreted if interpret else mma.launch
+        return f"{op}_mosaic_gpu_vector", vector.launch
+    return f"{op}_mosaic_gpu_mma", mma.launch_interpreted if interpret else mma.launch
+
+
+def padded_operands(full: MatmulProblem, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Pads `a`, `b` and the bias, if there is one, to the sizes m, n and k of `full`."""
+    return [
+        _pad(array, {i: getattr(full, axis) for i, axis in enumerate(axes) if axis and axis != "batch"})
+        for array, axes in zip(arrays, _operand_axes(full), strict=False)
+    ]
 
 
 def _operand_axes(problem: MatmulProblem) -> list[tuple[str | None, ...]]:

@@ -2,7 +2,9 @@
 
 A program is one warpgroup and computes one tile of the result. `plgpu.emit_pipeline` streams blocks of both
 operands through shared memory, with `cp.async` on Ampere and with TMA on later GPUs. `cp.async` cannot mask
-an edge, so m, n and k must be multiples of the block sizes.
+an edge, so m, n and k must be multiples of the block sizes, unless the axis is ragged.
+
+How many tiles a grouped product has is known only at run time, so there a program takes several in turn.
 """
 
 import dataclasses
@@ -15,17 +17,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mp_kernels.backends.mosaic_gpu.common import divide, load, program_grid, store
-from mp_kernels.core.arrays import F32, result
+from mp_kernels.backends.mosaic_gpu.common import divide, load, program_grid, store, turns
+from mp_kernels.core.arrays import F32
 from mp_kernels.ops.matmul.activations import activate
+from mp_kernels.ops.matmul.mosaic_gpu import edges
 from mp_kernels.ops.matmul.mosaic_gpu.blocks import (
     for_each_part,
-    result_dtypes,
+    result_types,
     stored,
     swizzle_transforms,
-    tile_position,
 )
 from mp_kernels.ops.matmul.mosaic_gpu.tiles import MosaicGpuMmaTiles
+from mp_kernels.ops.matmul.mosaic_gpu.work import Tile, Work, split_operands
 from mp_kernels.ops.matmul.problem import MatmulProblem
 
 # The accumulator is a list of strips of 32 rows. Mosaic GPU arranges the four warps 2 × 2 on such a strip,
@@ -65,15 +68,32 @@ def _launch(
     tiles: MosaicGpuMmaTiles,
     arrays: Sequence[jax.Array],
 ) -> Sequence[jax.Array]:
-    tiles_m, tiles_n = problem.m // tiles.block_m, problem.n // tiles.block_n
+    programs = tiles.programs or problem.row_tiles(tiles.block_m) * (problem.n // tiles.block_n)
 
     def kernel(a: Any, b: Any, *refs: Any) -> None:
-        bias, results = (None, refs) if problem.bias_dtype is None else (refs[0], refs[1:])
-        tile = tile_position(lax.axis_index("program"), tiles_m, tiles_n, tiles.band)
-        _store(problem, tiles, _multiply(multiply_add, problem, tiles, tile, a, b), tile, bias, results)
+        bias, table, results = split_operands(problem, refs)
+        *results, buffer = results if scratch else (*results, None)
+        work = Work(problem, tiles.block_m, tiles.block_n, tiles.block_k, tiles.band, table)
+        program = lax.axis_index("program")
 
-    out_type = [result((problem.batch, problem.m, problem.n), dtype) for dtype in result_dtypes(problem)]
-    return program_grid(name, kernel, problem.batch * tiles_m * tiles_n, out_type=out_type)(*arrays)
+        def compute_tile(index: jax.Array) -> None:
+            tile = work.tile(index)
+            _store(
+                problem, tiles, _multiply(multiply_add, work, tiles, tile, a, b), tile, bias, buffer, results
+            )
+
+        if tiles.programs is None:
+            compute_tile(program)
+        else:
+            pl.loop(0, turns(program, programs, work.count()))(
+                lambda turn: compute_tile(turn * programs + program)
+            )
+
+    part = _STRIP_ROWS, min(tiles.block_n, _STORE_COLUMNS)
+    scratch = [plgpu.SMEM(part, problem.out_dtype)] if problem.ragged_axis == "m" else []
+    return program_grid(name, kernel, programs, out_type=result_types(problem), scratch_types=scratch)(
+        *arrays
+    )
 
 
 def _layout(operand: str, problem: MatmulProblem) -> Any:
@@ -82,21 +102,22 @@ def _layout(operand: str, problem: MatmulProblem) -> Any:
 
 def _multiply(
     multiply_add: _MultiplyAdd,
-    problem: MatmulProblem,
+    work: Work,
     tiles: MosaicGpuMmaTiles,
-    tile: tuple[jax.Array, ...],
+    tile: Tile,
     a: Any,
     b: Any,
 ) -> list[jax.Array]:
     """The f32 sums of one tile, as strips of rows."""
-    batch, row, column = tile
+    problem = work.problem
 
-    def block_spec(transposed: bool, shape: tuple[int, int], index: Callable[..., Any]) -> Any:
+    def block_spec(batch: Any, transposed: bool, shape: tuple[int, int], corner: Callable[..., Any]) -> Any:
         shape = stored(transposed, *shape)
         return plgpu.BlockSpec(
-            (None, *shape),
-            lambda step: (batch, *stored(transposed, *index(step))),
+            (None, *map(pl.Element, shape)),
+            lambda step: (batch, *stored(transposed, *corner(work.depth(tile, step)[0]))),
             transforms=swizzle_transforms(shape[1], problem.dtype),
+            oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
         )
 
     def read(block: Any, transposed: bool, operand: str) -> jax.Array:
@@ -104,7 +125,11 @@ def _multiply(
         # JAX 0.10, which this backend does not support, required an index.
         return plgpu.load(view, layout=_layout(operand, problem))  # type: ignore[call-arg]
 
-    def multiply_step(_: Any, a_block: Any, b_block: Any, strips: list[jax.Array]) -> list[jax.Array]:
+    def multiply_step(step: Any, a_block: Any, b_block: Any, strips: list[jax.Array]) -> list[jax.Array]:
+        if (own := work.depth(tile, step[0])[1]) is not None:
+            pl.when(own.end - own.first < tiles.block_k)(
+                lambda: edges.clear_other_rows([a_block, b_block], own)
+            )
         left = read(a_block, problem.transpose_a, "MMA_LHS")
         right = read(b_block, problem.transpose_b, "MMA_RHS")
         strips = [
@@ -118,10 +143,17 @@ def _multiply(
     zeros = plgpu.layout_cast(jnp.zeros((_STRIP_ROWS, tiles.block_n), F32), _layout("MMA_ACC", problem))
     return plgpu.emit_pipeline(
         multiply_step,
-        grid=(problem.k // tiles.block_k,),
+        grid=(tile.steps,),
         in_specs=[
-            block_spec(problem.transpose_a, (tiles.block_m, tiles.block_k), lambda step: (row, step)),
-            block_spec(problem.transpose_b, (tiles.block_k, tiles.block_n), lambda step: (step, column)),
+            block_spec(
+                tile.sources[0], problem.transpose_a, (tiles.block_m, tiles.block_k), lambda k: (tile.row, k)
+            ),
+            block_spec(
+                tile.sources[1],
+                problem.transpose_b,
+                (tiles.block_k, tiles.block_n),
+                lambda k: (k, tile.column),
+            ),
         ],
         max_concurrent_steps=tiles.stages,
         init_carry=[zeros] * (tiles.block_m // _STRIP_ROWS),
@@ -132,24 +164,27 @@ def _store(
     problem: MatmulProblem,
     tiles: MosaicGpuMmaTiles,
     strips: list[jax.Array],
-    tile: tuple[jax.Array, ...],
+    tile: Tile,
     bias: Any,
+    buffer: Any,
     results: Sequence[Any],
 ) -> None:
     """Adds the bias, applies the activation, and writes the tile."""
-    batch, row, column = tile
     # The activation's intermediate values for a strip of 128 columns would not fit in registers.
     width = min(tiles.block_n, _STORE_COLUMNS)
     parts = [sums[:, first : first + width] for sums in strips for first in range(0, tiles.block_n, width)]
 
     def store_part(index: jax.Array, z: jax.Array) -> None:
         down, across = divide(index, tiles.block_n // width)
-        rows = pl.ds(row * tiles.block_m + down * _STRIP_ROWS, _STRIP_ROWS)
-        columns = pl.ds(column * tiles.block_n + across * width, width)
+        top, columns = tile.row + down * _STRIP_ROWS, pl.ds(tile.column + across * width, width)
         if bias is not None:
-            bias_row = load(bias.at[batch, 0, columns], _layout("MMA_ACC", problem).reduce(0))
+            bias_row = load(bias.at[tile.batch, 0, columns], _layout("MMA_ACC", problem).reduce(0))
             z += lax.broadcast_in_dim(bias_row.astype(F32), z.shape, (1,))
-        for target, value in zip(results, activate(problem.activation, z), strict=False):
-            store(target.at[batch, rows, columns], value)
+
+        def store_all(z: jax.Array) -> None:
+            for target, value in zip(results, activate(problem.activation, z), strict=False):
+                store(target.at[tile.batch, pl.ds(top, _STRIP_ROWS), columns], value)
+
+        edges.store_own_rows(tile, top, columns, z, buffer, results[0], store_all)
 
     for_each_part(parts, len(parts), store_part)

@@ -12,6 +12,7 @@ CONSUMERS = 2  # warpgroups that multiply with wgmma; a third one loads
 WGMMA_ROWS = 64  # rows of one wgmma instruction
 BLOCK_M = CONSUMERS * WGMMA_ROWS
 STORE_SLOTS = 2  # staging buffers that each writing warpgroup has for each result
+ROW_ALIGNMENT = 8  # An asynchronous copy into swizzled memory starts at a multiple of this many rows.
 _BLOCK_K = 64  # 128 bytes, the widest swizzle
 _BARRIER_BYTES = 2 * KIB  # barriers, and alignment between the buffers
 # With this depth, a part's f32 partial sums are at most as many bytes as the operands that its tiles load.
@@ -43,17 +44,21 @@ class MosaicGpuTiles:
     splits: int = 1
 
     @property
+    def block_m(self) -> int:
+        return BLOCK_M
+
+    @property
     def cluster_size(self) -> int:
         return 2 if self.cluster else 1
 
 
 def store_columns(problem: MatmulProblem) -> int:
     """The width of a staging buffer: narrow enough that most 128 × 256 tiles have room for four stages."""
-    return 32 if problem.with_slope or problem.out_dtype.itemsize > 2 else 64
+    return 32 if problem.with_slope or problem.out_dtype.itemsize > 2 or problem.ragged_axis == "m" else 64
 
 
 def tile_count(problem: MatmulProblem, block_n: int) -> int:
-    return problem.batch * ceil_div(problem.m, BLOCK_M) * ceil_div(problem.n, block_n)
+    return problem.row_tiles(BLOCK_M) * ceil_div(problem.n, block_n)
 
 
 def without_epilogue(problem: MatmulProblem) -> MatmulProblem:
@@ -111,7 +116,7 @@ def _split_tiles(problem: MatmulProblem, chip: Chip, **options: Any) -> Iterator
     That is the case of a weight gradient. There k is the leading axis of both operands, so splitting it needs
     no copy.
     """
-    if not problem.transpose_a or problem.transpose_b:
+    if not problem.transpose_a or problem.transpose_b or problem.ragged_axis:
         return
     most = min(chip.cores // tile_count(problem, 128), problem.k // _LEAST_SPLIT_DEPTH)
     splits = next((n for n in range(most, 1, -1) if problem.k % (n * _BLOCK_K) == 0), None)
@@ -122,14 +127,18 @@ def _split_tiles(problem: MatmulProblem, chip: Chip, **options: Any) -> Iterator
 def _tiles(
     problem: MatmulProblem, chip: Chip, block_n: int, band: int = 16, **options: Any
 ) -> MosaicGpuTiles | None:
-    """Returns None if shared memory is too small for these tiles, or if a cluster would meet an edge."""
+    """Returns None if shared memory is too small for these tiles, or if they do not suit the problem."""
     tiles = MosaicGpuTiles(block_n, 0, min(band, ceil_div(problem.m, BLOCK_M)), 0, **options)
+    # A group's tiles have their own rows and their own number of steps, so they can't be taken in pairs.
+    if problem.ragged_axis and (tiles.cluster or tiles.schedule == "ping_pong"):
+        return None
     if tiles.cluster:
         down, across = (tiles.cluster_size if tiles.cluster == axis else 1 for axis in "mn")
         if problem.m % (down * BLOCK_M) or problem.n % (across * block_n) or problem.k % tiles.block_k:
             return None
     result_bytes = problem.out_dtype.itemsize + problem.with_slope * problem.dtype.itemsize
-    staging = STORE_SLOTS * BLOCK_M * store_columns(problem) * result_bytes
+    slots = STORE_SLOTS + (problem.ragged_axis == "m")  # Partial tiles have a buffer of their own.
+    staging = slots * BLOCK_M * store_columns(problem) * result_bytes
     stage = (BLOCK_M + block_n) * tiles.block_k * problem.dtype.itemsize
     room = (chip.fast_memory - _BARRIER_BYTES - staging) // stage
     # There must be two stages, because a consumer releases a stage only after it has started on the next.

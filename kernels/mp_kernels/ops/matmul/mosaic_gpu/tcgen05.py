@@ -22,6 +22,7 @@ from mp_kernels.backends.mosaic_gpu.common import divide
 from mp_kernels.core.arrays import F32
 from mp_kernels.ops.matmul.mosaic_gpu import epilogue, ring
 from mp_kernels.ops.matmul.mosaic_gpu.ring_tiles import BLOCK_M, MosaicGpuTiles, store_columns
+from mp_kernels.ops.matmul.mosaic_gpu.work import Tile, Work
 from mp_kernels.ops.matmul.problem import MatmulProblem
 
 _SLOTS = 2
@@ -37,17 +38,17 @@ class _Accumulators(NamedTuple):
 def launch(
     name: str, problem: MatmulProblem, tiles: MosaicGpuTiles, *arrays: jax.Array
 ) -> Sequence[jax.Array]:
-    def consume(blocks: ring.Ring, bias: Any, results: Sequence[Any], scratch: Any) -> None:
+    def consume(work: Work, blocks: ring.Ring, bias: Any, results: Sequence[Any], scratch: Any) -> None:
         accumulators, staging = scratch
 
         # Only the warp that issues the multiplications releases a stage. Nothing would hold the ring back for
         # the other three, so if they waited on its barriers too, they could miss a phase and hang.
         def in_first_warp(warp: jax.Array) -> None:
-            pl.when(warp == 0)(lambda: _multiply(problem, tiles, blocks, accumulators))
+            pl.when(warp == 0)(lambda: _multiply(work, tiles, blocks, accumulators))
 
         lax.cond(
             lax.axis_index("warpgroup") == _WRITER,
-            lambda: _write(problem, tiles, accumulators, bias, [buffer.at[0] for buffer in staging], results),
+            lambda: _write(work, tiles, accumulators, bias, staging.of(0), results),
             lambda: plgpu.warp_map(in_first_warp),
         )
 
@@ -58,53 +59,50 @@ def launch(
     )
 
 
-def _multiply(
-    problem: MatmulProblem, tiles: MosaicGpuTiles, blocks: ring.Ring, accumulators: _Accumulators
-) -> None:
-    count, k_steps = ring.tiles_of_program(problem, tiles), ring.steps_per_tile(problem, tiles)
-
-    @pl.loop(0, count)
-    def multiply_tile(turn: jax.Array) -> None:
+def _multiply(work: Work, tiles: MosaicGpuTiles, blocks: ring.Ring, accumulators: _Accumulators) -> None:
+    def multiply_tile(turn: jax.Array, tile: Tile, first_step: jax.Array) -> None:
         slot = divide(turn, _SLOTS)[1]
         sums = accumulators.sums.at[:, pl.ds(slot * tiles.block_n, tiles.block_n)]
         pl.when(turn >= _SLOTS)(lambda: plgpu.barrier_wait(accumulators.emptied.at[slot]))
 
-        @pl.loop(0, k_steps)
+        @pl.loop(0, tile.steps)
         def multiply_step(k_step: jax.Array) -> None:
-            stage = ring.stage_of(tiles, turn * k_steps + k_step)
+            stage = ring.stage_of(tiles, first_step + k_step)
             plgpu.barrier_wait(ring.loaded_barrier(tiles, blocks, turn, stage))
             # The tensor core itself releases the stage, when it has finished reading it.
-            a, b = ring.operands(problem, blocks, stage)
+            a, b = ring.operands(work.problem, blocks, stage)
             plgpu.tcgen05_mma(sums, a, b, blocks.released.at[stage], accumulate=k_step > 0)
 
         plgpu.tcgen05_commit_arrive(accumulators.filled.at[slot])
 
+    ring.for_each_tile(work, tiles, multiply_tile)
+
     # Every completion of a barrier must be awaited before the kernel ends.
-    @pl.loop(0, jnp.minimum(count, _SLOTS))
+    @pl.loop(0, jnp.minimum(ring.tiles_of_program(work, tiles), _SLOTS))
     def drain(slot: jax.Array) -> None:
         plgpu.barrier_wait(accumulators.emptied.at[slot])
 
 
 def _write(
-    problem: MatmulProblem,
+    work: Work,
     tiles: MosaicGpuTiles,
     accumulators: _Accumulators,
     bias: Any,
-    staging: Sequence[Any],
+    staging: epilogue.Staging,
     results: Sequence[Any],
 ) -> None:
-    width, layout = store_columns(problem), plgpu.Layout.TCGEN05
+    problem, width, layout = work.problem, store_columns(work.problem), plgpu.Layout.TCGEN05
 
-    @pl.loop(0, ring.tiles_of_program(problem, tiles))
+    @pl.loop(0, ring.tiles_of_program(work, tiles))
     def write_tile(turn: jax.Array) -> None:
-        slot, corner = divide(turn, _SLOTS)[1], ring.tile_at(problem, tiles, turn)
+        slot, tile = divide(turn, _SLOTS)[1], ring.tile_at(work, tiles, turn)
         plgpu.barrier_wait(accumulators.filled.at[slot])
 
-        @pl.loop(0, epilogue.begin_strips(problem, corner[2], tiles.block_n))
+        @pl.loop(0, epilogue.begin_strips(problem, tile.column, tiles.block_n))
         def write_strip(strip: jax.Array) -> None:
             columns = pl.ds(slot * tiles.block_n + strip * width, width)
             sums = plgpu.async_load_tmem(accumulators.sums.at[:, columns], layout=layout)
-            epilogue.store_strip(problem, corner, bias, staging, results, layout, strip, sums)
+            epilogue.store_strip(problem, tile, tile.row, bias, staging, results, layout, strip, sums)
 
         plgpu.wait_load_tmem()  # The loads must be complete before the accumulator is overwritten.
         plgpu.barrier_arrive(accumulators.emptied.at[slot])

@@ -9,11 +9,17 @@ import math
 
 from mp_kernels.core.arrays import ceil_div, round_up
 from mp_kernels.core.chips import KIB, Chip
-from mp_kernels.ops.matmul.mosaic_gpu.ring_tiles import MosaicGpuTiles, tcgen05_candidates, wgmma_candidates
+from mp_kernels.ops.matmul.mosaic_gpu.ring_tiles import (
+    ROW_ALIGNMENT,
+    MosaicGpuTiles,
+    tcgen05_candidates,
+    wgmma_candidates,
+)
 from mp_kernels.ops.matmul.problem import MatmulProblem
 
 _VECTOR_MULTIPLE = 128  # one element for each lane of a warpgroup
 _INT32_LIMIT = 2**31
+_MMA_EDGE_BYTES = 8 * KIB  # the buffer through which the mma kernel writes some rows of a tile
 _HOPPER = (9, 0)  # the only compute capability that has wgmma
 _BLACKWELL = 10  # the major compute capability that has tcgen05
 
@@ -35,6 +41,7 @@ class MosaicGpuMmaTiles:
     stages: int
     band: int
     tma: bool  # whether the GPU copies blocks with TMA, which needs a fence that Ampere lacks
+    programs: int | None = None  # None gives each tile a program of its own
 
 
 Tiles = MosaicGpuTiles | MosaicGpuMmaTiles | MosaicGpuVectorTiles
@@ -45,9 +52,15 @@ def padded(problem: MatmulProblem, tiles: Tiles) -> MatmulProblem:
     if isinstance(tiles, MosaicGpuVectorTiles):
         return _padded_for_vectors(problem)
     if isinstance(tiles, MosaicGpuTiles):
-        return _padded_for_tma(problem)
-    m, n, k = map(round_up, _sizes(problem), (tiles.block_m, tiles.block_n, tiles.block_k))
-    return dataclasses.replace(problem, m=m, n=n, k=k)
+        full = _padded_for_tma(problem)
+    else:
+        m, n, k = map(round_up, _sizes(problem), (tiles.block_m, tiles.block_n, tiles.block_k))
+        full = dataclasses.replace(problem, m=m, n=n, k=k)
+    if (axis := problem.ragged_axis) is None:
+        return full
+    # The last block of a ragged axis is moved back until it fits, so the axis only has to hold one block.
+    length = max(round_up(getattr(problem, axis), ROW_ALIGNMENT), getattr(tiles, f"block_{axis}"))
+    return dataclasses.replace(full, **{axis: length})
 
 
 def _padded_for_vectors(problem: MatmulProblem) -> MatmulProblem:
@@ -105,7 +118,7 @@ def mosaic_gpu_candidates(problem: MatmulProblem, chip: Chip) -> list[Tiles]:
     if chip.capability[0] == _BLACKWELL:
         # These are never the default, because the PTX model does not run tcgen05.
         groups[0] += tcgen05_candidates(full, chip)
-    if 1 in _sizes(problem):
+    if 1 in _sizes(problem) and not problem.ragged_axis:
         groups.insert(0, [MosaicGpuVectorTiles(4096), MosaicGpuVectorTiles(8192)])
     # The kernel that needs less padding wins, and the vector kernel wins a tie.
     return min(groups, key=lambda group: sum(_array_sizes(padded(problem, group[0]))))
@@ -116,10 +129,13 @@ def _mma_tiles(
 ) -> MosaicGpuMmaTiles:
     # A program has only four warps, so leave room for a second program on the SM to hide its waits.
     room = chip.fast_memory // 2 - KIB
+    room -= _MMA_EDGE_BYTES * (problem.ragged_axis == "m")
     stage = (block_m + block_n) * block_k * problem.dtype.itemsize
     stages = min(max(2, room // stage), 4, ceil_div(problem.k, block_k))
     band = min(16, ceil_div(problem.m, block_m))
-    return MosaicGpuMmaTiles(block_m, block_n, block_k, stages, band, tma=chip.capability >= _HOPPER)
+    count = problem.row_tiles(block_m) * ceil_div(problem.n, block_n)
+    programs = min(2 * chip.cores, count) if problem.ragged_axis else None
+    return MosaicGpuMmaTiles(block_m, block_n, block_k, stages, band, chip.capability >= _HOPPER, programs)
 
 
 def _mma_candidates(problem: MatmulProblem, chip: Chip) -> list[Tiles]:
@@ -127,7 +143,7 @@ def _mma_candidates(problem: MatmulProblem, chip: Chip) -> list[Tiles]:
     # programs leaves idle count as busy, and an array that is padded or cut to size is read and written.
     def cost(tiles: MosaicGpuMmaTiles) -> int:
         full = padded(problem, tiles)
-        programs = round_up(full.batch * (full.m // tiles.block_m) * (full.n // tiles.block_n), chip.cores)
+        programs = round_up(full.row_tiles(tiles.block_m) * (full.n // tiles.block_n), chip.cores)
         sizes = zip(_array_sizes(problem), _array_sizes(full), strict=True)
         copies = sum(before + after for before, after in sizes if before != after)
         return programs * (tiles.block_m + tiles.block_n) * full.k + copies

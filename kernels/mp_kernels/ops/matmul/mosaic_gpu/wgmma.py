@@ -24,6 +24,7 @@ from mp_kernels.ops.matmul.mosaic_gpu.ring_tiles import (
     MosaicGpuTiles,
     store_columns,
 )
+from mp_kernels.ops.matmul.mosaic_gpu.work import Tile, Work
 from mp_kernels.ops.matmul.problem import MatmulProblem
 
 # A program starts with 168 registers per thread. The producer gives up what the consumers gain:
@@ -35,50 +36,61 @@ _CONSUMER_REGISTERS = 232
 def launch(
     name: str, problem: MatmulProblem, tiles: MosaicGpuTiles, *arrays: jax.Array
 ) -> Sequence[jax.Array]:
-    consume = functools.partial(_consume, problem, tiles)
+    consume = functools.partial(_consume, tiles)
     staging = epilogue.staging_types(problem, CONSUMERS)
     return ring.launch(name, problem, tiles, arrays, consume, staging, _PRODUCER_REGISTERS)
 
 
 def _consume(
-    problem: MatmulProblem, tiles: MosaicGpuTiles, blocks: ring.Ring, bias: Any, results: Any, staging: Any
+    tiles: MosaicGpuTiles, work: Work, blocks: ring.Ring, bias: Any, results: Any, staging: epilogue.Staging
 ) -> None:
     plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-    consumer, count = lax.axis_index("warpgroup"), ring.tiles_of_program(problem, tiles)
-    own_staging = [buffer.at[consumer] for buffer in staging]
+    problem, consumer = work.problem, lax.axis_index("warpgroup")
     takes_turns, width = tiles.schedule == "ping_pong", store_columns(problem)
+    first_row, height = (0, BLOCK_M) if takes_turns else (consumer * WGMMA_ROWS, WGMMA_ROWS)
 
-    @pl.loop(0, turns(consumer, CONSUMERS, count) if takes_turns else count)
-    def compute_tile(index: jax.Array) -> None:
-        turn = index * CONSUMERS + consumer if takes_turns else index
-        first_row, height = (0, BLOCK_M) if takes_turns else (consumer * WGMMA_ROWS, WGMMA_ROWS)
-        multiply = functools.partial(_multiply, problem, tiles, blocks, turn, pl.ds(first_row, height))
+    def compute_tile(turn: jax.Array, tile: Tile, first_step: jax.Array) -> None:
+        rows = pl.ds(first_row, height)
+        multiply = functools.partial(_multiply, problem, tiles, blocks, turn, first_step, tile.steps, rows)
         sums = pl.run_scoped(multiply, plgpu.ACC((height, tiles.block_n), F32))
-        batch, row, column = ring.tile_at(problem, tiles, turn)
         for top in range(0, height, WGMMA_ROWS):
-            corner = (batch, row + first_row + top, column)
             strips = [sums[top : top + WGMMA_ROWS, i : i + width] for i in range(0, tiles.block_n, width)]
-            store = functools.partial(
-                epilogue.store_strip, problem, corner, bias, own_staging, results, plgpu.Layout.WGMMA
-            )
-            for_each_part(strips, epilogue.begin_strips(problem, column, tiles.block_n), store)
+            where = tile, tile.row + first_row + top, bias, staging.of(consumer), results
+            store = functools.partial(epilogue.store_strip, problem, *where, plgpu.Layout.WGMMA)
+            for_each_part(strips, epilogue.begin_strips(problem, tile.column, tiles.block_n), store)
+
+    if takes_turns:
+
+        @pl.loop(0, turns(consumer, CONSUMERS, ring.tiles_of_program(work, tiles)))
+        def take_turn(index: jax.Array) -> None:
+            turn = index * CONSUMERS + consumer
+            tile = ring.tile_at(work, tiles, turn)
+            compute_tile(turn, tile, turn * tile.steps)
+    else:
+        ring.for_each_tile(work, tiles, compute_tile)
 
     # Shared memory must outlive the copies that read it.
     plgpu.wait_smem_to_gmem(0)
 
 
 def _multiply(
-    problem: MatmulProblem, tiles: MosaicGpuTiles, blocks: ring.Ring, turn: jax.Array, rows: Any, sums: Any
+    problem: MatmulProblem,
+    tiles: MosaicGpuTiles,
+    blocks: ring.Ring,
+    turn: jax.Array,
+    first_step: jax.Array,
+    steps: Any,
+    rows: Any,
+    sums: Any,
 ) -> jax.Array:
     """The f32 sums of these rows of one tile."""
-    k_steps = ring.steps_per_tile(problem, tiles)
 
     def release(step: jax.Array) -> None:
         plgpu.barrier_arrive(blocks.released.at[ring.stage_of(tiles, step)])
 
-    @pl.loop(0, k_steps)
+    @pl.loop(0, steps)
     def multiply_step(k_step: jax.Array) -> None:
-        step = turn * k_steps + k_step
+        step = first_step + k_step
         stage = ring.stage_of(tiles, step)
         plgpu.barrier_wait(ring.loaded_barrier(tiles, blocks, turn, stage))
         plgpu.wgmma(sums, *ring.operands(problem, blocks, stage, rows))
@@ -88,5 +100,5 @@ def _multiply(
         pl.when(k_step > 0)(lambda: release(step - 1))
 
     plgpu.wgmma_wait(0)
-    release((turn + 1) * k_steps - 1)
+    release(first_step + steps - 1)
     return sums[...]

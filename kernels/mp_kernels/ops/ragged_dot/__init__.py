@@ -1,0 +1,1 @@
+"""The grouped matrix product of mixture-of-experts models."""

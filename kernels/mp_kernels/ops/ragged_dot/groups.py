@@ -1,0 +1,61 @@
+"""Turns group sizes, which are run-time values, into ranges of rows that are always within bounds."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class RowTiles(NamedTuple):
+    """Tile `i` holds the rows from `first[i]` up to `end[i]`, which all belong to `group[i]`.
+
+    The arrays are as long as the worst sizes need. Only the first `count` tiles hold any rows.
+    """
+
+    group: jax.Array
+    first: jax.Array
+    end: jax.Array
+    count: jax.Array
+
+
+def ends_of(sizes: jax.Array, rows: int) -> jax.Array:
+    """The row at which each group ends. A negative size counts as zero, and no group passes the last row."""
+    sizes = jnp.clip(sizes, 0, min(rows, jnp.iinfo(sizes.dtype).max))
+    if sizes.shape[-1] * rows < 2**31:
+        return jnp.minimum(jnp.cumsum(sizes.astype(jnp.int32), -1, dtype=jnp.int32), rows)
+    # A plain sum could wrap around, and then rows would belong to two groups.
+    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes.astype(jnp.uint32), axis=-1)
+    return ends.astype(jnp.int32)
+
+
+def starts_of(ends: jax.Array) -> jax.Array:
+    return jnp.pad(ends[:-1], (1, 0))
+
+
+def owners(ends: jax.Array, count: int) -> jax.Array:
+    """For each position below `count`, the index of the range that holds it, or past them all `len(ends)`."""
+    positions = lax.broadcasted_iota(jnp.int32, (*ends.shape[:-1], count, 1), ends.ndim - 1)
+    return (ends[..., None, :] <= positions).sum(-1, dtype=jnp.int32)
+
+
+def most_tiles(rows: int, groups: int, height: int, alignment: int = 1) -> int:
+    """The number of tiles that `row_tiles` needs for the worst sizes."""
+    return min(rows, (rows + min(groups, rows) * (height + alignment - 2)) // height)
+
+
+def row_tiles(ends: jax.Array, rows: int, height: int, alignment: int = 1) -> RowTiles:
+    """Cuts each group every `height` rows, counting from the last multiple of `alignment` at its start."""
+    starts = starts_of(ends)
+    origins = starts - starts % alignment
+    counts = jnp.where(ends > starts, (ends - origins + height - 1) // height, 0)
+    totals = jnp.cumsum(counts, dtype=jnp.int32)
+    tiles = most_tiles(rows, len(ends), height, alignment)
+    group = jnp.minimum(owners(totals, tiles), len(ends) - 1)
+    top = origins[group] + (jnp.arange(tiles, dtype=jnp.int32) - (totals - counts)[group]) * height
+    first, end = (jnp.clip(row, starts[group], ends[group]) for row in (top, top + height))
+    return RowTiles(group, first, end, totals[-1])
+
+
+def is_between(rows: jax.Array, first: Any, end: Any) -> jax.Array:
+    return (first <= rows) & (rows < end)
