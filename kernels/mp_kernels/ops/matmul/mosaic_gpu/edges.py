@@ -68,19 +68,23 @@ def store_own_rows(
 
 def _copy_rows(buffer: Any, own: Span, destination: Callable[[jax.Array, int], Any]) -> None:
     """Copies rows in the tallest pieces that fit. The last one is moved back, so it may repeat some rows."""
-    count, (rows, columns) = own.end - own.first, buffer.shape
-    lanes = (columns * buffer.dtype.itemsize // _VECTOR_BYTES, min(columns // 2, 32))
-    blocks = [Block(WARPGROUP // across, columns, across) for across in dict.fromkeys(lanes)]
-    too_many = rows
+    count, (too_many, columns) = own.end - own.first, buffer.shape
+    # A strided layout also keeps Mosaic GPU from swizzling the buffer. If it did, it would misread any piece
+    # whose first row is not a multiple of 8.
+    vectors = {
+        WARPGROUP * vector // columns: vector for vector in (_VECTOR_BYTES // buffer.dtype.itemsize, 2)
+    }
+    layouts = {
+        height: plgpu.Layout.WG_STRIDED((height, columns), vec_size=vector)
+        for height, vector in vectors.items()
+        if height < too_many
+    }
+    for height, layout in (layouts | {1: Block(1, columns, lanes=columns // 2).layout}).items():
 
-    for block in (*blocks, Block(1, columns, lanes[1])):
-        if block.rows >= too_many:
-            continue
+        def copy_piece(index: jax.Array, height: int = height, layout: Any = layout) -> None:
+            first = jnp.minimum(own.first + index * height, own.end - height)
+            store(destination(first, height), load(buffer.at[pl.ds(first, height)], layout))
 
-        def copy_piece(index: jax.Array, block: Block = block) -> None:
-            first = jnp.minimum(own.first + index * block.rows, own.end - block.rows)
-            store(destination(first, block.rows), load(buffer.at[pl.ds(first, block.rows)], block.layout))
-
-        pieces = divide(count + (block.rows - 1), block.rows)[0]
-        pl.loop(0, jnp.where((block.rows <= count) & (count < too_many), pieces, 0))(copy_piece)
-        too_many = block.rows
+        pieces = divide(count + (height - 1), height)[0]
+        pl.loop(0, jnp.where((height <= count) & (count < too_many), pieces, 0))(copy_piece)
+        too_many = height
