@@ -63,7 +63,9 @@ def for_chip_timings(tiny: bool) -> Workloads:
 
 def _named(kind: str, sizes: list[Size]) -> Workloads:
     return {
-        "ragged_dot-both-{}-{}x{}x{}-{}-{}-groups".format(*size, kind): functools.partial(_product, size, kind)
+        "ragged_dot-both-{}-{}x{}x{}-{}-{}-groups".format(*size, kind): functools.partial(
+            _product, size, kind
+        )
         for size in sizes
     }
 

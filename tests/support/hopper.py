@@ -10,6 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mp_kernels.core.arrays import result
 from mp_kernels.core.chips import CHIPS
+from mp_kernels.ops.ragged_dot.problem import RaggedProblem
+from tests.support import experts
 from tests.support import kernel_cases as cases
 from tests.support.backends import needs_mosaic_gpu
 
@@ -58,6 +60,8 @@ def kernel(problem, tiles=None, *, interpret=False):
 
 
 def operand_types(problem):
+    if isinstance(problem, RaggedProblem):
+        return experts.operand_types(problem)
     return [jax.ShapeDtypeStruct(*kind) for kind in cases.operand_types(problem)]
 
 

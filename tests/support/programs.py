@@ -5,6 +5,7 @@ from jax.extend.core import jaxprs_in_params
 
 from mp_kernels.ops.attention.op import Attention, AttentionGradient
 from mp_kernels.ops.matmul.op import Dot
+from mp_kernels.ops.ragged_dot.op import RaggedDot
 from mp_kernels.runtime.primitive import is_op
 
 
@@ -24,7 +25,7 @@ def product_dtypes(fn, *args):
     """For each dot and convolution, ours or JAX's, the dtype it multiplies in; "a*b" if they differ."""
     found = []
     for eqn in equations(fn, *args):
-        if is_op(eqn) and isinstance(eqn.params["op"], Dot):
+        if is_op(eqn) and isinstance(eqn.params["op"], Dot | RaggedDot):
             found.append(eqn.params["op"].compute.name)
         elif is_op(eqn) and isinstance(eqn.params["op"], Attention | AttentionGradient):
             found += [eqn.invars[0].aval.dtype.name] * (2 if isinstance(eqn.params["op"], Attention) else 5)

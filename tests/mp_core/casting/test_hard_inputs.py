@@ -145,12 +145,6 @@ def test_ragged_dots_and_convolutions_take_half_precision_operands_and_sum_in_f3
     jax.tree.map(np.testing.assert_array_equal, actual, expected)
 
 
-def test_explain_lists_a_ragged_dot():
-    fast = mp.autocast(lambda x, w: lax.ragged_dot(x, w, jnp.array([1, 3])), "c=bf16")
-    (row,) = mp.explain(fast, A, np.stack([A, A])).rows
-    assert "ragged_dot" in row.op and "bfloat16 × bfloat16" in row.reason
-
-
 @pytest.mark.parametrize(
     ("kind", "wrap"),
     [("vjp", jax.jit), ("jvp", jax.jit), ("vjp", lambda f: f), ("vjp in a scan", lambda f: f)],

@@ -135,7 +135,9 @@ class RaggedDot(KernelOp, XlaForm, Contraction, IgnoresShardings, CustomJvp, Cus
 
     def in_kernel(self, launch: Launch, args: Named) -> Named:
         def plain(x: jax.Array, other: jax.Array, ends: jax.Array) -> jax.Array:
-            return launch(x[None], other[None] if self._axes.sums_rows else other, ends)[0]
+            if self._axes.sums_rows:
+                return launch(x[None], other[None], ends)[0]
+            return launch(x[None], other, ends)[0][0]
 
         return self._through(plain, args)
 

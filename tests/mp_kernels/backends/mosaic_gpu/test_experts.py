@@ -1,0 +1,173 @@
+"""The grouped product's kernels: their tiles, their values (interpreted and from PTX), and their code."""
+
+import dataclasses
+import functools
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bench.compile import programs
+from bench.compile.harness import missing_toolchain
+from mp_kernels.core.arrays import F16, F32
+from mp_kernels.core.chips import CHIPS
+from mp_kernels.ops.matmul.mosaic_gpu.tiles import padded
+from mp_kernels.ops.matmul.mosaic_gpu.work import Work
+from mp_kernels.ops.ragged_dot.mosaic_gpu.kernel import table
+from tests.simulators import ptx_launch
+from tests.support import experts, gpu_checks, hopper
+from tests.support.slow import slow_except
+from tests.support.toolchain import MIB, Case, compiled, on, on_gpus
+
+pytestmark = hopper.needs_mosaic_gpu
+
+TINY = {"a100": hopper.TINY_A100, "h100": hopper.TINY_H100, "b200": hopper.TINY_B200}
+# Several groups share eight rows, one is empty, one spans tiles, and the last blocks are moved back.
+SIZES = [3, 10, 0, 200, 45, 1, 20]
+PROBLEMS = {
+    "product": (experts.problem("product", 7, 300, 128, 192), SIZES),
+    "sums": (experts.problem("sums", 7, 300, 128, 192), SIZES),
+    "transposed to f32": (experts.problem("transposed", 4, 264, 320, 70, F16, F32), [31, 2, 130, 500]),
+    "sums to f32": (experts.problem("sums", 4, 264, 130, 20, F16, F32), [64, 1, 199, 0]),
+    "product of few rows": (experts.problem("product", 3, 5, 7, 1), [1, 1, 2]),
+    "sums of few rows": (experts.problem("sums", 3, 5, 7, 1), [1, 1, 2]),
+}
+LARGE = {kind: experts.problem(kind, 32, 32768, 2048, 1536) for kind in ("product", "transposed", "sums")}
+
+
+def interpret(name, tiles):
+    problem, sizes = PROBLEMS[name]
+    experts.check_kernel(problem, sizes, jax.jit(hopper.kernel(problem, tiles, interpret=True)))
+
+
+@pytest.mark.parametrize("name", slow_except(PROBLEMS, "product", "sums"))
+def test_interpreted(name):
+    interpret(name, hopper.candidates(PROBLEMS[name][0], hopper.TINY_H100)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", TINY)
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_every_candidate_interpreted(name, chip):
+    for tiles in distinct_candidates(PROBLEMS[name][0], TINY[chip]):
+        interpret(name, tiles)
+
+
+def distinct_candidates(problem, chip):
+    """The band changes only a constant."""
+    return {dataclasses.replace(t, band=0): t for t in hopper.candidates(problem, chip)[::-1]}.values()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def tiles_of(problem, tiles, ends):
+    """The number of tiles, and the first 8,192 tiles as the kernel works them out."""
+    sizes = tiles.block_m, tiles.block_n, tiles.block_k, tiles.band
+    work = Work(padded(problem, tiles), *sizes, table(problem, tiles.block_m, ends))
+    return work.count(), jax.vmap(work.tile)(jnp.arange(8192))
+
+
+@pytest.mark.parametrize("chip", slow_except(TINY, "h100"))
+@pytest.mark.parametrize("kind", ["product", "sums"])
+def test_uneven_groups_cost_few_more_operations_than_a_dense_product(kind, chip):
+    problem, generator = LARGE[kind], np.random.default_rng(0)
+    tiles = hopper.candidates(problem, CHIPS[chip])[0]
+
+    def cost(sizes):
+        count, tile = tiles_of(problem, tiles, np.int32(np.cumsum(sizes)))
+        assert count <= len(tile.steps)
+        volume = tiles.block_m * tiles.block_n * tiles.block_k
+        return int(tile.steps[:count].sum()) * volume / (problem.m * problem.n * problem.k)
+
+    drawn = [generator.multinomial(32768, generator.dirichlet(np.full(32, a))) for a in (0.1, 1, 100)]
+    # In these, every group ends just after a tile, or starts just before a multiple of eight rows.
+    worst = [[size] * 31 + [32768 - 31 * size] for size in (1, 897, 1023, 1025)]
+    assert cost([1024] * 32) == 1
+    assert 1.03 < max(map(cost, drawn + worst)) <= 1.15
+    # Rows that are in no group are not multiplied.
+    assert cost([128] * 32) < 0.16
+
+
+@pytest.fixture(scope="module")
+def build():
+    """`ptx_launch.build` in one process per target, because a process assembles for its first GPU only."""
+    if advice := missing_toolchain("a100"):
+        pytest.skip(advice)
+    pools = {target: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for target in TINY}
+    yield lambda target, *args: pools[target].submit(ptx_launch.build, *args, target).result()
+    for pool in pools.values():
+        pool.shutdown()
+
+
+def check_ptx(build, target, name, tiles=None, edit=lambda ptx: ptx):
+    problem, sizes = PROBLEMS[name]
+    tiles = tiles or hopper.candidates(problem, TINY[target])[0]
+    binary = build(target, problem, tiles)
+    binary = dataclasses.replace(binary, ptx=edit(binary.ptx))
+    for late in (False, True):
+        run = functools.partial(ptx_launch.execute, binary, problem, tiles, late_loads=late)
+        experts.check_kernel(problem, sizes, lambda *arrays, run=run: run(arrays))
+
+
+@on_gpus
+@pytest.mark.parametrize("name", slow_except(PROBLEMS, "product", "sums"))
+def test_ptx(build, target, name):
+    check_ptx(build, target, name)
+
+
+@pytest.mark.slow
+@on("a100", "h100")
+@pytest.mark.parametrize("name", ["product", "sums"])
+def test_ptx_of_every_candidate(build, target, name):
+    for tiles in distinct_candidates(PROBLEMS[name][0], TINY[target]):
+        check_ptx(build, target, name, tiles)
+
+
+@pytest.mark.slow
+@on("a100", "h100")
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        pytest.param("sums", r"st\.shared\.v4\.b32[^;]*", "fence.sc", id="other rows are not cleared"),
+        pytest.param("product", r"bar.sync %r\d+, 128", "fence.sc", id="warps do not wait for each other"),
+    ],
+)
+def test_a_fault_in_the_ptx_is_caught(build, target, name, right, wrong):
+    with pytest.raises(AssertionError, match=r"error \S+ > |Arrays are not equal"):
+        check_ptx(build, target, name, edit=lambda ptx: re.sub(right, wrong, ptx))
+
+
+@on_gpus
+def test_value_and_gradients_compile_within_their_budget(target):
+    report = compiled(target, programs.build, "ragged_dot-both", "auto")
+    assert report.pallas_launches == 3
+    assert report.temporary_bytes <= 400 * MIB and report.bytes_moved <= 1900 * MIB
+    gpu_checks.assert_no_spills(report)
+    gpu_checks.assert_no_strays(report)
+    gpu_checks.assert_async_copies(report)
+    gpu_checks.assert_matrix_instructions(report, None if target == "h100" else "mma.sync")
+    assert not any(kernel.count("atom", "red.", "cp.reduce") for kernel in gpu_checks.pallas_kernels(report))
+
+
+@pytest.mark.slow
+@on("h100")
+def test_xla_still_multiplies_every_row_with_every_matrix(target):
+    """If this fails, XLA has gained a grouped product, and `auto` should leave the op to it on this JAX."""
+    report = compiled(target, programs.build, "ragged_dot-both", programs.BASELINE)
+    assert report.matmul_operations == 32 * 3 * 2 * 32768 * 2048 * 1536
+
+
+def kernel_case(problem, tiles):
+    return Case(hopper.kernel(problem, tiles), hopper.operand_types(problem))
+
+
+@pytest.mark.slow
+@on_gpus
+@pytest.mark.parametrize("kind", LARGE)
+def test_no_candidate_spills(target, kind):
+    for problem in LARGE[kind], dataclasses.replace(LARGE[kind], dtype=F16, out_dtype=F32):
+        for tiles in distinct_candidates(problem, CHIPS[target]):
+            gpu_checks.assert_no_spills(compiled(target, kernel_case, problem, tiles))
