@@ -36,6 +36,11 @@ _OPS: dict[str, tuple[tuple[Any, ...], dict[str, Any], Function]] = {
         lambda a, b: jax.lax.dot_general(a, b, _DIMENSIONS),
     ),
     "linear": ((_MATRIX, _MATRIX, _ROW), {}, lambda x, w, bias: x @ w + bias),
+    "ragged_dot": (
+        (_MATRIX, shaped("f32", 2, 16, 16), jax.ShapeDtypeStruct((2,), jnp.int32)),
+        {},
+        jax.lax.ragged_dot,
+    ),
     "rms_norm": ((_MATRIX, _ROW), {}, _rms_norm),
     "add_rms_norm": (
         (_MATRIX, _MATRIX, _ROW),

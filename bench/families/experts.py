@@ -43,10 +43,11 @@ def for_compile() -> Workloads:
 def for_ops(platform: str, quick: bool) -> Workloads:
     if platform != "cpu":
         return for_chip_timings(False)
-    sizes = [("f32", 4096, 256, 256, 32)]
-    if not quick:
-        sizes += [("bf16", 4096, 256, 256, 32), ("f32", 4096, 256, 256, 8), ("f32", 4096, 256, 256, 128)]
-    return _named("uneven", sizes) | ({} if quick else _named_model(2048, 256, 256, 32))
+    sizes = [("f32", 4096, 256, 256, experts) for experts in (32, 8, 128)]
+    if quick:
+        return _named("uneven", sizes[:1])
+    uneven = _named("uneven", [sizes[0], ("bf16", 4096, 256, 256, 32)])
+    return uneven | _named("equal", sizes) | _named_model(2048, 256, 256, 32)
 
 
 def for_chip_checks(tiny: bool) -> Workloads:

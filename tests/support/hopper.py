@@ -22,6 +22,10 @@ A100, H100 = CHIPS["a100"], CHIPS["h100"]
 TINY_A100, TINY_H100, TINY_B200 = (dataclasses.replace(chip, cores=2) for chip in (A100, H100, CHIPS["b200"]))
 
 
+def use_the_cpu():
+    jax.config.update("jax_platforms", "cpu")
+
+
 def module_of(problem):
     family = importlib.import_module(type(problem).__module__.replace("problem", "family"))
     return family.FAMILY.kernels("mosaic_gpu")

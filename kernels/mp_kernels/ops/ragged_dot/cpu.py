@@ -14,7 +14,7 @@ from mp_kernels.core.arrays import ceil_div
 from mp_kernels.ops.ragged_dot import groups
 from mp_kernels.ops.ragged_dot.reference import Multiply
 
-# Each tile copies its matrix out of the stack, which takes about as long as multiplying a few dozen rows.
+# Each tile copies its matrix out of the stack, so low tiles cost copies, and high ones multiply more padding.
 _LEAST_HEIGHT, _MOST_HEIGHT = 16, 256
 
 
@@ -54,4 +54,4 @@ def _over_tiles(step: Callable[..., jax.Array], result: jax.Array, ends: jax.Arr
         block = top + jnp.arange(height, dtype=jnp.int32)[:, None]
         return step(result, tiles.group[i], top, groups.is_between(block, tiles.first[i], tiles.end[i]))
 
-    return lax.fori_loop(jnp.int32(0), tiles.count, body, result)
+    return lax.fori_loop(jnp.int32(0), tiles.used, body, result)

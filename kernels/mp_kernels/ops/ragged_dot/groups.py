@@ -10,13 +10,13 @@ from jax import lax
 class RowTiles(NamedTuple):
     """Tile `i` holds the rows from `first[i]` up to `end[i]`, which all belong to `group[i]`.
 
-    The arrays are as long as the worst sizes need. Only the first `count` tiles hold any rows.
+    The arrays are as long as the worst sizes need. Only the first `used` tiles hold any rows.
     """
 
     group: jax.Array
     first: jax.Array
     end: jax.Array
-    count: jax.Array
+    used: jax.Array
 
 
 def ends_of(sizes: jax.Array, rows: int) -> jax.Array:

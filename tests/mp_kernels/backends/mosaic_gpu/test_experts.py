@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,6 @@ import numpy as np
 import pytest
 
 from bench.compile import programs
-from bench.compile.harness import missing_toolchain
 from mp_kernels.core.arrays import F16, F32
 from mp_kernels.core.chips import CHIPS
 from mp_kernels.ops.matmul.mosaic_gpu.tiles import padded
@@ -89,17 +86,6 @@ def test_uneven_groups_cost_few_more_operations_than_a_dense_product(kind, chip)
     assert 1.03 < max(map(cost, drawn + worst)) <= 1.15
     # Rows that are in no group are not multiplied.
     assert cost([128] * 32) < 0.16
-
-
-@pytest.fixture(scope="module")
-def build():
-    """`ptx_launch.build` in one process per target, because a process assembles for its first GPU only."""
-    if advice := missing_toolchain("a100"):
-        pytest.skip(advice)
-    pools = {target: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for target in TINY}
-    yield lambda target, *args: pools[target].submit(ptx_launch.build, *args, target).result()
-    for pool in pools.values():
-        pool.shutdown()
 
 
 def check_ptx(build, target, name, tiles=None, edit=lambda ptx: ptx):

@@ -5,14 +5,11 @@ layouts, are exercised only by running the PTX.
 """
 
 import dataclasses
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import pytest
 
-from bench.compile.harness import missing_toolchain
 from mp_kernels.core.arrays import BF16, F16, F32
 from mp_kernels.core.chips import CHIPS
 from mp_kernels.ops.matmul.mosaic_gpu.tiles import MosaicGpuMmaTiles
@@ -44,21 +41,6 @@ def candidates(problem, target):
 def check_interpreted(problem, tiles):
     arrays = cases.operands(problem)
     cases.assert_right(problem, arrays, jax.jit(hopper.kernel(problem, tiles, interpret=True))(*arrays))
-
-
-def use_the_cpu():
-    jax.config.update("jax_platforms", "cpu")
-
-
-@pytest.fixture(scope="module")
-def build():
-    """`ptx_launch.build` in one process per target, because a process assembles for its first GPU only."""
-    if advice := missing_toolchain("a100"):
-        pytest.skip(advice)
-    options = (1, multiprocessing.get_context("spawn"), use_the_cpu)
-    with ProcessPoolExecutor(*options) as a100, ProcessPoolExecutor(*options) as b200:
-        pools = {"a100": a100, "b200": b200}
-        yield lambda target, *args: pools[target].submit(ptx_launch.build, *args, target).result()
 
 
 def check_ptx(build, target, problem, tiles, edit=lambda ptx: ptx):

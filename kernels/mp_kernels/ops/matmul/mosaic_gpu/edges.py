@@ -33,7 +33,7 @@ def clear_other_rows(blocks: Sequence[Any], own: Span) -> None:
         def clear() -> None:
             for block in blocks:
                 piece = block.at[pl.ds(top, _CLEARED_ROWS)]
-                layout = Block(*piece.shape, lanes=8).layout
+                layout = Block(_CLEARED_ROWS, piece.shape[1], lanes=8).layout
                 row = plgpu.broadcasted_iota(jnp.int32, piece.shape, 0, layout=layout)
                 is_own = (row >= own.first - top) & (row < own.end - top)
                 store(piece, lax.select(is_own, load(piece, layout), jnp.zeros(piece.shape, block.dtype)))

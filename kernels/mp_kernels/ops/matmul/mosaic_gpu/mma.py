@@ -117,7 +117,7 @@ def _multiply(
             (None, *map(pl.Element, shape)),
             lambda step: (batch, *stored(transposed, *corner(work.depth(tile, step)[0]))),
             transforms=swizzle_transforms(shape[1], problem.dtype),
-            oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+            oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,  # type: ignore[call-arg]
         )
 
     def read(block: Any, transposed: bool, operand: str) -> jax.Array:

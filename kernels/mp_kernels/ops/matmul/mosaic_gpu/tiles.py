@@ -60,7 +60,7 @@ def padded(problem: MatmulProblem, tiles: Tiles) -> MatmulProblem:
         return full
     # The last block of a ragged axis is moved back until it fits, so the axis only has to hold one block.
     length = max(round_up(getattr(problem, axis), ROW_ALIGNMENT), getattr(tiles, f"block_{axis}"))
-    return dataclasses.replace(full, **{axis: length})
+    return dataclasses.replace(full, **{axis: length})  # type: ignore[arg-type]
 
 
 def _padded_for_vectors(problem: MatmulProblem) -> MatmulProblem:
