@@ -170,6 +170,17 @@ def test_64_bit_operands_and_sizes():
             check(run, x, w, np.int64([3, -(2**40), 2**32 + 1, 1, 1]), g)
 
 
+@pytest.mark.slow
+def test_export_with_a_symbolic_number_of_rows():
+    (rows,) = jax.export.symbolic_shape("rows")
+    x, g = (jax.ShapeDtypeStruct((rows, width), BF16) for width in (10, 6))
+    export = jax.export.export(jax.jit(both()), platforms=("cpu", "cuda"))
+    exported = export(x, operands()[1], np.zeros(5, np.int32), g)
+    for count in (37, 300):
+        x, w, g = operands(count)
+        check(exported.call, x, w, np.int32([3, 0, 200, -1, 9]), g)
+
+
 @pytest.mark.parametrize(
     ("lhs", "rhs", "sizes", "message"),
     [

@@ -78,7 +78,7 @@ def apply(
         other, order = merged(*second, axes.groups, *sides), axes.rows + axes.n
 
     ends = groups.ends_of(group_sizes, sizes[ROWS])
-    if len(x) == sizes[ROWS]:
+    if x.shape[0] == sizes[ROWS]:
         value = plain(x, other, ends.reshape(-1))
     else:
         ends = expand_bias(ends, size_labels, (*axes.rows[:-1], GROUPS))

@@ -21,12 +21,13 @@ class RowTiles(NamedTuple):
 
 def ends_of(sizes: jax.Array, rows: int) -> jax.Array:
     """The row at which each group ends. A negative size counts as zero, and no group passes the last row."""
-    sizes = jnp.clip(sizes, 0, min(rows, jnp.iinfo(sizes.dtype).max))
-    if sizes.shape[-1] * rows < 2**31:
-        return jnp.minimum(jnp.cumsum(sizes.astype(jnp.int32), -1, dtype=jnp.int32), rows)
+    sizes = jnp.clip(sizes, 0, min(jnp.iinfo(sizes.dtype).max, 2**31 - 1)).astype(jnp.int32)
+    last = jnp.asarray(rows, jnp.int32)
+    sizes = jnp.minimum(sizes, last)
+    if not jax.export.is_symbolic_dim(rows) and sizes.shape[-1] * rows < 2**31:
+        return jnp.minimum(jnp.cumsum(sizes, -1, dtype=jnp.int32), last)
     # A plain sum could wrap around, and then rows would belong to two groups.
-    ends = lax.associative_scan(lambda a, b: jnp.minimum(a + b, rows), sizes.astype(jnp.uint32), axis=-1)
-    return ends.astype(jnp.int32)
+    return lax.associative_scan(lambda a, b: a + jnp.minimum(b, last - a), sizes, axis=-1)
 
 
 def starts_of(ends: jax.Array) -> jax.Array:
@@ -41,6 +42,8 @@ def owners(ends: jax.Array, count: int) -> jax.Array:
 
 def most_tiles(rows: int, groups: int, height: int, alignment: int = 1) -> int:
     """The number of tiles that `row_tiles` needs for the worst sizes."""
+    if jax.export.is_symbolic_dim(rows):
+        return (rows + groups * (height + alignment)) // height
     return min(rows, (rows + min(groups, rows) * (height + alignment - 2)) // height)
 
 

@@ -78,7 +78,8 @@ class RaggedDot(KernelOp, XlaForm, Contraction, IgnoresShardings, CustomJvp, Cus
             return self._in_jnp(tpu, self.precision, args, in_sum_dtype=target.may_split_reductions)
         multiply = functools.partial(self._multiply, functools.partial(Dot.in_xla, target=target))
         # In a loop over sharded rows, every turn would gather them.
-        form = cpu if target.platform == "cpu" and target.single_device else reference
+        is_symbolic = any(jax.export.is_symbolic_dim(size) for arg in args.values() for size in arg.shape)
+        form = cpu if target.platform == "cpu" and target.single_device and not is_symbolic else reference
         return self._in_jnp(form, multiply, args)
 
     def _in_jnp(self, form: Any, multiply: Any, args: Named, in_sum_dtype: bool = False) -> Named:

@@ -22,7 +22,7 @@ def product(
     """As `reference.product`."""
     numbers = lax.RaggedDotDimensionNumbers((((1,), (2 if transposed else 1,)), ((), ())), (0,), (0,))
     y = lax.ragged_dot_general(x, w, ends - groups.starts_of(ends), numbers, precision, dtype)
-    return jnp.where(jnp.arange(len(x), dtype=jnp.int32)[:, None] < ends[-1], y, jnp.zeros_like(y))
+    return jnp.where(jnp.arange(x.shape[0], dtype=jnp.int32)[:, None] < ends[-1], y, jnp.zeros_like(y))
 
 
 def sums(precision: Any, x: jax.Array, y: jax.Array, ends: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import mp_core as mp
 from bench.compile import programs
-from mp_kernels.core.arrays import F16, F32
+from bench.compile.targets import target_mesh
+from mp_kernels.core.arrays import BF16, F16, F32
 from mp_kernels.core.chips import CHIPS
 from mp_kernels.ops.matmul.mosaic_gpu.tiles import padded
 from mp_kernels.ops.matmul.mosaic_gpu.work import Work
@@ -144,6 +146,32 @@ def test_xla_still_multiplies_every_row_with_every_matrix(target):
     """If this fails, XLA has gained a grouped product, and `auto` should leave the op to it on this JAX."""
     report = compiled(target, programs.build, "ragged_dot-both", programs.BASELINE)
     assert report.matmul_operations == 32 * 3 * 2 * 32768 * 2048 * 1536
+
+
+def split_over_four_gpus(target, axis):
+    """Each device has some of the weights' columns, or some of the rows and of the experts."""
+    mesh = target_mesh(target, {"x": 4})
+    rows, weights, sizes, result = [jax.P("x")] * 4
+    if axis == "columns":
+        rows, weights, sizes, result = jax.P(), jax.P(None, None, "x"), jax.P(), jax.P(None, "x")
+
+    def both(x, w, group_sizes, g):
+        product = jax.shard_map(mp.ragged_dot, mesh=mesh, in_specs=(rows, weights, sizes), out_specs=result)
+        y, pullback = jax.vjp(lambda x, w: product(x, w, group_sizes), x, w)
+        return y, pullback(g)
+
+    kinds = [((4096, 512), BF16), ((8, 512, 1024), BF16), ((8,), np.int32), ((4096, 1024), BF16)]
+    shardings = [jax.NamedSharding(mesh, spec) for spec in (rows, weights, sizes, result)]
+    args = [jax.ShapeDtypeStruct(*kind, sharding=s) for kind, s in zip(kinds, shardings, strict=True)]
+    return Case(both, args, mesh=mesh)
+
+
+@pytest.mark.slow
+@on("h100")
+@pytest.mark.parametrize(("axis", "sent"), [("experts", 0), ("columns", 2 * 4096 * 512 * 4)])
+def test_the_kernels_compile_inside_shard_map(target, axis, sent):
+    report = compiled(target, split_over_four_gpus, target, axis)
+    assert (report.pallas_launches, report.bytes_sent) == (3, sent)
 
 
 def kernel_case(problem, tiles):
