@@ -240,7 +240,7 @@ class ShardedResults(Op):
         """Like `reference`, for operands whose types carry a sharding over Explicit mesh axes."""
 
 
-class Contraction(CustomShards):
+class Contraction(Op):
     """A matrix product of the first two operands. A `jax.checkpoint` policy sees it as a `dot_general`."""
 
     def may_pad(self, label: str) -> bool:
@@ -250,9 +250,9 @@ class Contraction(CustomShards):
     def dimension_numbers(self) -> Any:
         """The product's axes, in the form that `lax.dot_general` takes."""
 
-    @abc.abstractmethod
     def can_reduce_scatter(self) -> bool:
-        """Whether `combine` still works if each device receives only its slice of the sum."""
+        """Whether the result can be finished if each device receives only its slice of the sum."""
+        return True
 
 
 def typed_reference(op: Op, args: Named) -> Named:

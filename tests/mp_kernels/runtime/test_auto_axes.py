@@ -20,9 +20,9 @@ from mp_kernels.core import chips
 from mp_kernels.core.chips import CHIPS
 from mp_kernels.runtime import auto_axes, device_grid, dispatch
 from tests.mp_kernels.ops.test_cudnn import model_of_cudnn
-from tests.support import attention
+from tests.support import attention, experts
 from tests.support.accuracy import BOUNDS, assert_accurate, f64, normal
-from tests.support.backends import BF16, F32, GPU_BACKEND
+from tests.support.backends import BF16, F32, GPU_BACKEND, HAS_MOSAIC_GPU, needs_mosaic_gpu
 from tests.support.meshes import AUTO, EXPLICIT, make_mesh, run, sharded_as
 from tests.support.slow import slow_except
 from tests.support.tracing import with_gradients
@@ -37,7 +37,7 @@ def launched(monkeypatch):
 
     A model stands in for cuDNN, and the op's jnp form for a Pallas kernel.
     """
-    launches, run_kernel = [], dispatch.run
+    launches, run_kernel, module_for = [], dispatch.run, compat.module_for_one_device
 
     def stand_in(op, choice, request, args):
         launches.append((op.name, next(iter(args.values())).shape))
@@ -46,6 +46,8 @@ def launched(monkeypatch):
     monkeypatch.setattr(dispatch, "run", stand_in)
     monkeypatch.setattr(compat, "cudnn_attention", model_of_cudnn)
     monkeypatch.setattr(chips, "identify", lambda *_: CHIPS["h100"])
+    # XLA's CPU compiler aborts on a `cumsum` that was lowered for a GPU.
+    monkeypatch.setattr(compat, "module_for_one_device", lambda *args: module_for(*args[:-1], "cpu"))
     # The same key must not stand for a real kernel in another test, here or in the persistent cache.
     monkeypatch.setattr(auto_axes, "_source_digest", functools.partial(bytes, os.urandom(8)))
     auto_axes._partitioned.cache_clear()
@@ -213,6 +215,60 @@ def test_an_f16_loss_whose_vocabulary_does_not_divide(options, launched):
     assert bool(launched) == ("label_smoothing" in options)
     with mp.use_backend("jnp"):
         assert_same(results, jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(*args), bound=BOUNDS["float16"])
+
+
+RAGGED = {
+    # The specs of the rows, the matrices, the sizes and the result.
+    "rows": (P("data"), P(), P(), P("data")),
+    "columns": (P(), P(None, None, "model"), P(), P(None, "model")),
+    "contraction": (P(None, "model"), P(None, "model"), P(), P()),
+    "experts": (P(), P("model"), P("model"), P()),
+    "rows, experts and columns": (P("data"), P("data", None, "model"), P("data"), P("data", "model")),
+}
+
+
+@pytest.mark.parametrize("layout", slow_except(RAGGED, "contraction", "rows, experts and columns"))
+def test_a_ragged_dot_gives_the_unsharded_values(layout, launched):
+    x_spec, w_spec, sizes_spec, y_spec = RAGGED[layout]
+    x, w, g = normal(0, (24, 8), BF16), normal(1, (4, 8, 12), BF16), normal(2, (24, 12), BF16)
+    sizes = np.int32([7, 3, 0, 11])
+
+    def fn(g, x, w, sizes):
+        return with_gradients(lambda x, w: mp.ragged_dot(x, w, sizes))(g, x, w)
+
+    specs = (y_spec, x_spec, w_spec, sizes_spec), (y_spec, (x_spec, w_spec))
+    results, moved, _ = run(make_mesh(AUTO), fn, (g, x, w, sizes), *specs)
+    jax.tree.map(experts.assert_matches, jax.tree.leaves(results), [*experts.with_gradients(x, w, sizes, g)])
+    assert [shape[0] for _, shape in launched] == [len(x)] * 3 * HAS_MOSAIC_GPU
+    if layout in ("columns", "contraction"):
+        assert set(moved) == {"all-reduce"}
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize("axis", slow_except(["batch", "contraction", "rows and experts"], "batch"))
+def test_a_ragged_dot_takes_an_uneven_split(axis, launched):
+    x_spec, w_spec, sizes_spec, shard = {
+        "batch": (P("data"), P(), P("data"), (2, 9, 5)),
+        "contraction": (P(None, None, "data"), P(None, "data"), P(), (3, 9, 3)),
+        "rows and experts": (P(None, "data"), P("data"), P(None, "data"), (3, 9, 5)),
+    }[axis]
+    x, w, g = normal(0, (3, 9, 5), BF16), normal(1, (3, 5, 7), BF16), normal(2, (3, 9, 7), BF16)
+    sizes = np.int32([[2, 1, 5], [4, 4, 4], [1, 7, 1]])
+
+    def split(array, spec):
+        # The padding of the last shard holds zeros at first, and the division turns them into NaN.
+        array = with_sharding_constraint(array, spec)
+        return array * (array / array)
+
+    def fn(g, x, w, sizes):
+        product = jax.vmap(mp.ragged_dot, (0, None, 0))
+        both = with_gradients(lambda x, w: product(x, w, with_sharding_constraint(sizes, sizes_spec)))
+        return both(split(g, P(*x_spec[:2])), split(x, x_spec), split(w, w_spec))
+
+    results, _, _ = run(make_mesh(AUTO), fn, (g, x, w, sizes), (P(),) * 4)
+    y, dx, dw = map(np.stack, zip(*map(experts.with_gradients, x, [w] * 3, sizes, g), strict=True))
+    assert_same(results, (y, dx, dw.sum(0)))
+    assert ("ragged_dot", shard) in launched
 
 
 @pytest.mark.parametrize(

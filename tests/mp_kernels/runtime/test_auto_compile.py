@@ -8,6 +8,7 @@ import pytest
 
 import mp_core as mp
 from bench.compile.targets import target_mesh
+from tests.support import gpu_checks
 from tests.support.backends import BF16, F32, GPU_BACKEND, kernels_in
 from tests.support.meshes import COLLECTIVE
 from tests.support.toolchain import MIB, Case, compiled, on, on_gpus, shaped
@@ -66,13 +67,22 @@ def test_the_default_device_may_be_the_cpu(target):
     assert compiled(target, from_a_cpu_default_device, target).launches == 1
 
 
+TWO_AXES = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+
+
+def on_two_axes(shape, dtype, *spec):
+    return shaped(shape, dtype).update(sharding=jax.NamedSharding(TWO_AXES, jax.P(*spec)))
+
+
 def every_op_on_two_axes(backend):
     def loss(params, x, labels):
         h = mp.layer_norm(x, params["scale"], params["scale"])
         q, k, v = (mp.matmul(h, params[name]).reshape(8, 256, -1, 64) for name in ("q", "k", "k"))
         attended = mp.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
         h, x = mp.add_rms_norm(mp.matmul(attended, params["out"]), x, params["scale"])
-        h = mp.rms_norm(mp.linear(h, params["q"], activation="gelu") @ params["out"].astype(BF16))
+        hidden = mp.linear(h, params["q"], activation="gelu")
+        routed = jax.vmap(mp.ragged_dot, (0, None, 0))(hidden, params["experts"], labels[:, :4])
+        h = mp.rms_norm(hidden @ params["out"].astype(BF16) + routed)
         return mp.linear_cross_entropy(h + x, params["q"], labels)
 
     def step(params, x, labels):
@@ -80,15 +90,12 @@ def every_op_on_two_axes(backend):
             grads = jax.grad(loss)(params, x, labels)
             return mp.unscale_and_check(grads, 8.0), mp.grad_stats(grads).norm
 
-    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
-
-    def split(shape, dtype, *spec):
-        return shaped(shape, dtype).update(sharding=jax.NamedSharding(mesh, jax.P(*spec)))
-
+    split = on_two_axes
     params = {"q": split((256, 256), F32, "data", "model"), "k": split((256, 128), F32, "data", "model")}
     params |= {"out": split((256, 256), F32, "model", "data"), "scale": split((256,), F32, "data")}
+    params |= {"experts": split((4, 256, 256), F32, None, "model")}
     args = params, split((8, 256, 256), BF16, "data"), split((8, 256), jnp.int32, "data")
-    return Case(step, args, mesh=dict(mesh.shape), inspect="none")
+    return Case(step, args, mesh=dict(TWO_AXES.shape), inspect="none")
 
 
 @on_gpus
@@ -97,6 +104,7 @@ def test_every_op_compiles_on_two_auto_axes_and_only_weights_are_gathered(target
     report = compiled(target, every_op_on_two_axes, backend)
     launched = {step.source.split("/")[-2] for step in report.steps if step.pallas}
     assert launched >= {"add_rms_norm", "rms_norm_bwd", "layer_norm_bwd", "unscale_and_check", "grad_stats"}
+    assert launched >= {"ragged_dot", "ragged_dot_bwd"}
     assert backend == "auto" or launched >= {
         "matmul",
         "matmul_bwd",
@@ -108,6 +116,32 @@ def test_every_op_compiles_on_two_auto_axes_and_only_weights_are_gathered(target
     gathered = [shapes for shapes, kind in COLLECTIVE.findall(report.hlo) if kind == "all-gather"]
     # Matrices are gathered in the compute dtype. An activation has three axes, or a row for each token.
     assert gathered and not re.search(r"f32\[\d+,|\[\d+,\d+,|\[(512|1024|2048),", " ".join(gathered))
+
+
+def experts_on_two_axes(x_spec, w_spec):
+    def both(x, w, sizes):
+        y, pullback = jax.vjp(lambda x, w: mp.ragged_dot(x, w, sizes, policy="c=bf16"), x, w)
+        return y, jax.lax.with_sharding_constraint(pullback(y), (x_spec, w_spec))
+
+    x, w = on_two_axes((4096, 512), BF16, *x_spec), on_two_axes((8, 512, 1024), F32, *w_spec)
+    return Case(both, (x, w, on_two_axes((8,), jnp.int32)), mesh=dict(TWO_AXES.shape))
+
+
+EXPERT_LAYOUTS = {
+    "columns and contraction": (jax.P(None, "data"), jax.P(None, "data", "model")),
+    "rows and experts": (jax.P("data"), jax.P("model")),
+}
+
+
+@pytest.mark.slow
+@on_gpus
+@pytest.mark.parametrize("layout", EXPERT_LAYOUTS)
+def test_the_kernels_of_ragged_dot_compile_on_two_auto_axes(target, layout):
+    report = compiled(target, experts_on_two_axes, *EXPERT_LAYOUTS[layout])
+    assert report.pallas_launches == 3
+    gpu_checks.assert_no_spills(report)
+    if layout == "columns and contraction":
+        assert {kind for _, kind in COLLECTIVE.findall(report.hlo)} == {"all-reduce"}
 
 
 def product_on_four_devices(*spec):

@@ -24,6 +24,7 @@ from mp_kernels.core.op import (
     Call,
     Contraction,
     CustomJvp,
+    CustomShards,
     CustomTranspose,
     Dtypes,
     KernelOp,
@@ -61,7 +62,7 @@ class _KernelAxes:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Dot(KernelOp, XlaForm, Contraction, ShardedResults, CustomJvp, CustomTranspose):
+class Dot(KernelOp, XlaForm, Contraction, CustomShards, ShardedResults, CustomJvp, CustomTranspose):
     """`y = activation(lhs @ rhs + bias)`. Under `grad`, it also returns the activation's `derivative`.
 
     The fields `lhs`, `rhs`, `bias` and `result` hold the labels of those arrays. The bias has some of the

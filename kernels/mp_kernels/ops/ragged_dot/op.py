@@ -26,8 +26,6 @@ from mp_kernels.core.op import (
     KernelOp,
     Launch,
     Named,
-    Op,
-    Shards,
     XlaForm,
     XlaTarget,
 )
@@ -67,6 +65,12 @@ class RaggedDot(KernelOp, XlaForm, Contraction, IgnoresShardings, CustomJvp, Cus
         # A row's group depends on its position among all rows, and on the sizes of all earlier groups.
         return Labels(operands, {"y": self.result}, {"y": Reduction.SUM}, unsplittable=(ROWS, GROUPS))
 
+    def result_spec(self) -> PartitionSpec | None:
+        return self.out_spec
+
+    def cast_operands(self, args: Named) -> Named:
+        return args | {name: cast(args[name], self.compute) for name in _FACTORS}
+
     def remark(self, avals: Avals, chip: Chip) -> str:
         return "runs in bf16, because ragged dots have no fp8 GEMM" if self.wants_fp8 else ""
 
@@ -77,8 +81,8 @@ class RaggedDot(KernelOp, XlaForm, Contraction, IgnoresShardings, CustomJvp, Cus
         if target.platform == "tpu":
             return self._in_jnp(tpu, self.precision, args, in_sum_dtype=target.may_split_reductions)
         multiply = functools.partial(self._multiply, functools.partial(Dot.in_xla, target=target))
-        # In a loop over sharded rows, every turn would gather them.
         is_symbolic = any(jax.export.is_symbolic_dim(size) for arg in args.values() for size in arg.shape)
+        # In a loop over sharded rows, every turn would gather them.
         form = cpu if target.platform == "cpu" and target.single_device and not is_symbolic else reference
         return self._in_jnp(form, multiply, args)
 
@@ -141,23 +145,6 @@ class RaggedDot(KernelOp, XlaForm, Contraction, IgnoresShardings, CustomJvp, Cus
             return launch(x[None], other, ends)[0][0]
 
         return self._through(plain, args)
-
-    # Sharding.
-
-    def result_spec(self) -> PartitionSpec | None:
-        return self.out_spec
-
-    def cast_operands(self, args: Named) -> Named:
-        return args | {name: cast(args[name], self.compute) for name in _FACTORS}
-
-    def can_reduce_scatter(self) -> bool:
-        return True
-
-    def per_device(self, shards: Shards) -> Op:
-        return self._returning(self._sum_dtype) if shards.axes("y") else self
-
-    def combine(self, partial: Named, shards: Shards, args: Named) -> Named:
-        return {"y": cast(shards.combine(partial["y"], "y"), self.out_dtypes["y"])}
 
     # Transformations.
 
