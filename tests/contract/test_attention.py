@@ -1,4 +1,4 @@
-"""`dot_product_attention` against float64 NumPy. On an NVIDIA GPU, "auto" runs it on cuDNN."""
+"""`dot_product_attention` against float64 NumPy. On an NVIDIA GPU, "auto" runs it on fused kernels."""
 
 import functools
 
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import mp_core as mp
 from tests.support import attention, oracles
-from tests.support.accuracy import BOUNDS, assert_accurate, normal
+from tests.support.accuracy import BOUNDS, assert_accurate, f64, normal
 from tests.support.backends import BF16, F16, F32, Backend
 from tests.support.slow import slow_except
 from tests.support.tracing import saved_bytes, with_gradients
@@ -49,6 +49,67 @@ def test_the_oracle_has_the_meanings_of_jax_nn(name):
         args[2] = np.where(np.arange(attention.KEYS)[:, None, None] < lengths, 0, np.ones_like(args[2]))
         compared = ~np.asarray(theirs(*args)).any((2, 3))
     assert_accurate(expected[compared], attention.oracle(*attention.operands(F32), **options)[0][compared])
+
+
+@on_default_device
+@pytest.mark.usefixtures("small_blocks")
+@pytest.mark.parametrize("name", attention.FURTHER_OPTIONS)
+def test_each_further_option(backend, name):
+    args, options = attention.operands(F32, value_dim=24), attention.FURTHER_OPTIONS[name]
+    attention.assert_right(
+        jax.jit(attention.both_passes(mp.dot_product_attention, options))(*args), args, options
+    )
+
+
+def test_the_oracle_s_gradients_are_the_derivatives_of_its_result():
+    dy, *args = map(f64, attention.operands(F32, value_dim=24))
+    options = attention.FURTHER_OPTIONS["all together"] | dict(
+        zip(("query", "key", "value"), args, strict=True)
+    )
+    exact = attention.all_results(dy, **options)
+    for name in ("query", "key", "value", "bias", "sinks"):
+        step = normal(9, options[name].shape, np.float64, 1e-6)
+        after, before = (
+            attention.all_results(dy, **options | {name: options[name] + sign * step})["y"]
+            for sign in (1, -1)
+        )
+        np.testing.assert_allclose(np.vdot(dy, after - before) / 2, np.vdot(exact[name], step), rtol=1e-6)
+
+
+def test_what_the_further_options_mean():
+    ones, value = np.ones((3, 1, 1), F32), np.float32([2, 4, 12]).reshape(3, 1, 1)
+
+    def attend(key=0 * ones, **options):
+        return mp.dot_product_attention(ones, key, value, **options).ravel()
+
+    np.testing.assert_allclose(attend(segment_ids=np.int8([5, 1, 5])), [7, 4, 7], rtol=1e-6)
+    np.testing.assert_allclose(attend(sinks=np.log(np.float32([6]))), [2] * 3, rtol=1e-6)
+    np.testing.assert_allclose(attend(dropout_mask=np.arange(3) < 2, dropout_rate=0.5), [4] * 3, rtol=1e-6)
+    # The cap levels the three scores, and the bias is added after it.
+    capped = attend(1e3 * value, softcap=2, bias=np.log(np.float32([1, 1, 3])))
+    np.testing.assert_allclose(capped, [8.4] * 3, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"segment_ids": np.zeros((2, 10))}, TypeError, r"segment_ids must have an integer dtype.*\[2, 10\]"),
+        ({"segment_ids": np.zeros((2, 10), int)}, ValueError, r"\[2, 12\], but .*\[2, 10\]. Pass a pair"),
+        ({"segment_ids": (np.zeros(10, int),) * 2}, ValueError, r"segment_ids must be \[batch, queries\]"),
+        ({"segment_ids": (np.zeros(10, int),) * 3}, ValueError, "segment_ids .* pair .* tuple of length 3"),
+        ({"softcap": 0}, ValueError, "softcap must be positive, or None for no cap, not 0"),
+        ({"softcap": np.ones(2)}, TypeError, "softcap must be a Python number"),
+        ({"sinks": np.ones(2)}, ValueError, r"sinks .* each query head, \(4,\), but it is float32\[2\]"),
+        ({"sinks": np.ones(4, int)}, TypeError, "sinks must have a real floating dtype"),
+        ({"dropout_rate": 0.1}, ValueError, r"bernoulli\(rng, 1 - 0.1, \(2, 4, 10, 12\)\)"),
+        ({"dropout_rate": 1, "dropout_mask": True}, ValueError, "dropout_rate .* less than 1, not 1"),
+        ({"dropout_mask": np.ones(12)}, TypeError, r"dropout_mask must be boolean, but it is float32\[12\]"),
+        ({"dropout_mask": np.ones(10, bool)}, ValueError, r"dropout_mask must broadcast .*\[2, 4, 10, 12\]"),
+    ],
+)
+def test_a_wrong_option_is_named(options, error, message):
+    with pytest.raises(error, match=message):
+        mp.dot_product_attention(*attention.operands(F32)[1:], **options)
 
 
 @on_default_device

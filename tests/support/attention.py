@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 import mp_core as mp
-from tests.support.accuracy import assert_accurate, f64, normal
+from tests.support import oracles
+from tests.support.accuracy import BOUNDS, assert_accurate, f64, normal
 from tests.support.tracing import with_gradients
 
 BATCH, QUERIES, KEYS = 2, 10, 12
@@ -33,9 +34,33 @@ OPTIONS = {
 }
 
 
-def operands(dtype, batch=BATCH, queries=QUERIES, keys=KEYS, heads=4, key_heads=2, head_dim=16):
+def coins(seed, shape, probability):
+    return np.random.default_rng(seed).random(shape) < probability
+
+
+# The options that `jax.nn.dot_product_attention` lacks. One query of the second sequence has no key.
+FURTHER_OPTIONS = {
+    "segments": {
+        "segment_ids": (
+            np.int32([[7] * 4 + [-2] * 6, [0, 1, 2] * 3 + [3]]),
+            np.int32([[-2] * 5 + [7] * 7, [0, 1, 2] * 4]),
+        )
+    },
+    "soft cap": {"softcap": 1.5},
+    "sinks": {"sinks": np.float32([-1, 0, 2, 5]), "is_causal": True},
+    "dropout": {"dropout_mask": coins(0, (QUERIES, KEYS), 0.75), "dropout_rate": 0.25},
+}
+FURTHER_OPTIONS["all together"] = OPTIONS["everything"] | {
+    name: option for options in FURTHER_OPTIONS.values() for name, option in options.items()
+}
+
+
+def operands(
+    dtype, batch=BATCH, queries=QUERIES, keys=KEYS, heads=4, key_heads=2, head_dim=16, value_dim=None
+):
     """Returns the cotangent, the query, the key and the value."""
-    shapes = [(batch, queries, heads, head_dim)] * 2 + [(batch, keys, key_heads, head_dim)] * 2
+    query, key, value_dim = (batch, queries, heads), (batch, keys, key_heads), value_dim or head_dim
+    shapes = [(*query, value_dim), (*query, head_dim), (*key, head_dim), (*key, value_dim)]
     return [normal(seed, shape, dtype) for seed, shape in enumerate(shapes)]
 
 
@@ -79,7 +104,13 @@ def assert_padding_has_no_effect(dtype, options):
     assert_accurate(y, oracle(*args, **finite)[0])
 
 
-def oracle(
+def oracle(*args, **options):
+    """Returns the result, the gradients of the query, key and value, and that of the scores."""
+    exact = all_results(*args, **options)
+    return exact["y"], (exact["query"], exact["key"], exact["value"]), exact["scores"]
+
+
+def all_results(
     dy,
     query,
     key,
@@ -91,28 +122,74 @@ def oracle(
     query_seq_lengths=None,
     key_value_seq_lengths=None,
     local_window_size=None,
+    segment_ids=None,
+    softcap=None,
+    sinks=None,
+    dropout_mask=True,
+    dropout_rate=0.0,
 ):
-    """Returns the result, the gradients of the query, key and value, and that of the scores."""
-    repeats, scale = query.shape[2] // key.shape[2], scale or query.shape[3] ** -0.5
+    """Returns the result as "y", and each gradient under the name of its operand."""
+    repeats, scale = query.shape[2] // key.shape[2], query.shape[3] ** -0.5 if scale is None else scale
     dy, q, k, v = f64(dy), f64(query), *(f64(x).repeat(repeats, 2) for x in (key, value))
     rows, columns = np.arange(q.shape[1])[:, None], np.arange(k.shape[1])
     allowed = mask & ((columns <= rows) | (not is_causal))
     if local_window_size is not None:
         left, right = np.broadcast_to(local_window_size, 2)
         allowed = allowed & (rows - left <= columns) & (columns <= rows + right)
+    if segment_ids is not None:
+        query_ids, key_ids = segment_ids if isinstance(segment_ids, tuple) else [segment_ids] * 2
+        allowed = allowed & (query_ids[:, None, :, None] == key_ids[:, None, None])
     is_real = True if key_value_seq_lengths is None else columns < key_value_seq_lengths[:, None, None, None]
     allowed = allowed & is_real
-    scores = np.where(allowed, np.einsum("bthd,bshd->bhts", q, k) * scale + f64(bias), -1e300)
-    weights = np.exp(scores - scores.max(-1, keepdims=True)) * is_real
-    weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
+    einsum = functools.partial(np.einsum, optimize=True)
+    scores, cap_slope = einsum("bthd,bshd->bhts", q, k) * scale, 1
+    if softcap is not None:
+        scores, cap_slope = softcap * np.tanh(scores / softcap), 1 - np.tanh(scores / softcap) ** 2
+    scores = np.where(allowed, scores + f64(bias), -1e300)
+    sink = -np.inf if sinks is None else f64(sinks)[:, None, None]
+    peak = np.maximum(scores.max(-1, keepdims=True), sink)
+    weights, sink_weights = np.exp(scores - peak) * is_real, np.exp(sink - peak)
+    total = np.maximum(weights.sum(-1, keepdims=True) + sink_weights, 1)
+    weights, sink_weights = weights / total, sink_weights / total
     if query_seq_lengths is not None:
         weights *= rows < query_seq_lengths[:, None, None, None]
-    dweights = np.einsum("bthd,bshd->bhts", dy, v)
-    dscores = weights * (dweights - (weights * dweights).sum(-1, keepdims=True)) * allowed
+    kept = dropout_mask / (1 - dropout_rate)
+    dweights = einsum("bthd,bshd->bhts", dy, v) * kept
+    mean = (weights * dweights).sum(-1, keepdims=True)
+    dscores = weights * (dweights - mean) * allowed
 
     def for_keys(by_query, x):
-        return np.einsum("bhts,bthd->bshd", by_query, x).reshape(*key.shape[:3], repeats, -1).sum(3)
+        return einsum("bhts,bthd->bshd", by_query, x).reshape(*key.shape[:3], repeats, -1).sum(3)
 
-    dquery = np.einsum("bhts,bshd->bthd", dscores, k) * scale
-    y = np.einsum("bhts,bshd->bthd", weights, v)
-    return y, (dquery, for_keys(dscores, q) * scale, for_keys(weights, dy)), dscores
+    return {
+        "y": einsum("bhts,bshd->bthd", weights * kept, v),
+        "query": einsum("bhts,bshd->bthd", dscores * cap_slope, k) * scale,
+        "key": for_keys(dscores * cap_slope, q) * scale,
+        "value": for_keys(weights * kept, dy),
+        "scores": dscores,
+        "bias": oracles.sum_to(dscores, np.shape(bias)),
+        "sinks": -(sink_weights * mean).sum((0, 2, 3)),
+        "terms of sinks": np.sqrt(np.square(sink_weights * mean).sum((0, 2, 3))),
+    }
+
+
+def both_passes(attend, options):
+    """`(dy, query, key, value) -> results`, which are named as those of `all_results` are."""
+    learned = {name: options[name] for name in ("bias", "sinks") if name in options}
+
+    def run(dy, query, key, value):
+        operands = {"query": query, "key": key, "value": value} | learned
+        y, (gradients,) = with_gradients(lambda operands: attend(**options | operands))(dy, operands)
+        return {"y": y} | gradients
+
+    return run
+
+
+def assert_right(results, args, options):
+    """Holds every result to the bound of the compute dtype."""
+    exact, bound = all_results(*args, **options), BOUNDS[args[0].dtype.name]
+    for name, actual in results.items():
+        try:
+            assert_accurate(actual, exact[name], bound=bound, terms=exact.get(f"terms of {name}"))
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from None

@@ -66,7 +66,7 @@ class Family:
         dtype_refusal: Given a problem and the dtypes that a backend has, returns any further restriction.
         tuning_operands: Given the operands' types by name and a random generator, returns values for the
             operands whose range matters, such as indices. `autotune` fills the others with random numbers.
-        is_tunable: False if `autotune` should leave these ops to their defaults.
+        tunes_only_tiles: True if `autotune` must keep the default backend, and may only choose its tiles.
     """
 
     modules: Mapping[str, str]
@@ -76,7 +76,7 @@ class Family:
     tuning_operands: Callable[[Mapping[str, Any], np.random.Generator], Mapping[str, np.ndarray]] = (
         lambda avals, generator: {}
     )
-    is_tunable: bool = True
+    tunes_only_tiles: bool = False
 
     def kernels(self, backend: str) -> Kernels:
         """Imports the module on first use, so that a backend that JAX lacks does not affect the others."""

@@ -1,1 +1,1 @@
-"""Softmax attention, on cuDNN where it can be and otherwise in blocks of queries."""
+"""Softmax attention: on cuDNN, in our own kernels, or in jnp on blocks of queries."""

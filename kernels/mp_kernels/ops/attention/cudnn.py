@@ -6,6 +6,7 @@ masks too, so that fully masked rows can be found in one place.
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,12 +42,14 @@ class NoTiles:
 
 def refusal(problem: AttentionProblem, chip: Chip) -> str | None:
     if not compat.HAS_CUDNN_ATTENTION:
-        compat.warn_unavailable("cuDNN's attention", "Attention runs in jnp")
+        compat.warn_unavailable("cuDNN's attention", "Attention runs on another backend")
         return f"is unavailable in JAX {jax.__version__}"
     if reason := _version_refusal(compat.cudnn_version(), chip):
         return reason
     if max(problem.batch, problem.heads) > _LARGEST_GRID:
         return f"takes at most {_LARGEST_GRID:,} heads and as many sequences, counting the axes of vmap"
+    if lacking := _lacking_option(problem):
+        return f"does not take {lacking}"
     widest = 256 if chip.capability[0] == 9 else 128
     if problem.head_dim % 8 or problem.head_dim > widest:
         return f"needs a head size that is a multiple of 8 and at most {widest}"
@@ -56,7 +59,9 @@ def refusal(problem: AttentionProblem, chip: Chip) -> str | None:
         return "is not used for the gradient of a bias"
     if problem.bias_may_mask and problem.masked_score > MASKED_SCORE:
         return "can only add a mask, and this one replaces scores with a value that the bias may reach"
-    if problem.bias_shape is not None:
+    if problem.has_bias_or_mask:
+        if math.prod(_combined_shape(problem)) >= 2**31:
+            return "needs the bias and the masks as one dense array, and takes arrays of under 2³¹ elements"
         return (
             "needs even sequence lengths with a bias or a mask"
             if problem.queries % 2 or problem.keys % 2
@@ -67,6 +72,24 @@ def refusal(problem: AttentionProblem, chip: Chip) -> str | None:
         if not looks_back or problem.queries > problem.keys or "key_lengths" in problem.operands:
             return "takes a window only if it is causal and leaves every query a key"
     return None
+
+
+def _lacking_option(problem: AttentionProblem) -> str | None:
+    uses = {
+        "segment ids": "key_segments" in problem.operands,
+        "a soft cap": problem.softcap is not None,
+        "sinks": "sinks" in problem.operands,
+        "a dropout mask": problem.dropout_shape is not None,
+        "values with another head size": problem.value_dim != problem.head_dim,
+    }
+    return next((option for option, is_used in uses.items() if is_used), None)
+
+
+def _combined_shape(problem: AttentionProblem) -> tuple[int, int, int, int]:
+    """The shape of the one array that holds the bias and all the masks."""
+    shapes = [shape for shape in (problem.bias_shape, problem.mask_shape) if shape is not None]
+    batch, heads = np.max(shapes, 0)[:2].tolist()
+    return problem.batch if "key_lengths" in problem.operands else batch, heads, problem.queries, problem.keys
 
 
 def _version_refusal(version: tuple[int, int, int] | None, chip: Chip) -> str | None:
@@ -89,7 +112,7 @@ def run(problem: AttentionProblem, tiles: NoTiles, *arrays: jax.Array, interpret
     args = without_padding(given, given)
     options: dict[str, Any] = {"scale": problem.scale}
     is_empty = is_seen = None
-    if problem.bias_shape is not None:
+    if problem.has_bias_or_mask:
         options["bias"], is_empty, is_seen = _combined_bias(problem, args)
         if problem.keys % _KEY_TILE == _KEY_TILE // 2:
             # Without lengths, cuDNN gives the missing half of the last tile a score of zero. Where the real
@@ -132,7 +155,7 @@ def _prepared_keys(problem: AttentionProblem, key: jax.Array, is_seen: jax.Array
         key = jnp.where(is_seen, key, 0)
     if problem.centers_keys:
         key = centered(key, is_seen)
-    if is_seen is not None and problem.bias_shape is not None and problem.dtype == F16:
+    if is_seen is not None and problem.has_bias_or_mask and problem.dtype == F16:
         # Real scores can lie below f16's lowest bias, and a key of zeros would then beat them. A masked copy
         # of a real key always loses to the original.
         first_seen = jax.lax.argmax(is_seen, 1, np.int32)[:, None]
@@ -153,10 +176,9 @@ def _combined_bias(problem: AttentionProblem, args: Named) -> tuple[jax.Array, j
 
     The last two have shapes that broadcast against the query and against the key.
     """
-    assert problem.bias_shape is not None
     bias = args["bias"].astype(F32) if "bias" in args else jnp.zeros((1,) * 5, F32)
     if (allowed := problem.allowed(args, jnp.arange(problem.queries, dtype=np.int32))) is not None:
-        bias = jnp.where(allowed, bias, min(problem.masked_score, MASKED_SCORE))
+        bias = jnp.where(allowed, bias, problem.replaced_score)
     padding = problem.padding(args)
 
     def lowest_at_padding(values: jax.Array) -> jax.Array:
@@ -169,11 +191,11 @@ def _combined_bias(problem: AttentionProblem, args: Named) -> tuple[jax.Array, j
     shifted = jnp.maximum(shifted, lowest).astype(problem.dtype)
     is_empty = peak <= ERASES_SCORES
     is_seen = ((shifted != lowest) & ~is_empty).any((2, 3))
-    batch, heads, queries, keys = problem.bias_shape
+    batch, heads, queries, keys = _combined_shape(problem)
     split_heads = (1, 1) if heads == 1 else (problem.groups, problem.repeats)
     shifted = jnp.broadcast_to(shifted, (batch, *split_heads, queries, keys))
     return (
-        shifted.reshape(problem.bias_shape),
+        shifted.reshape(batch, heads, queries, keys),
         jnp.moveaxis(is_empty, 3, 1),
         is_seen.swapaxes(1, 2)[..., None],
     )

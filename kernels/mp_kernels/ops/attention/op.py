@@ -9,41 +9,29 @@ import jax
 import jax.numpy as jnp
 
 from mp_kernels.core import sharding
-from mp_kernels.core.arrays import F16
 from mp_kernels.core.family import Family
 from mp_kernels.core.gradient import CustomGradient, IgnoresShardings
 from mp_kernels.core.labels import Axes, Labels, Reduction
 from mp_kernels.core.op import Avals, Call, Dtypes, KernelOp, Launch, Named, Op, XlaForm, XlaTarget
+from mp_kernels.ops.attention.family import FAMILY
 from mp_kernels.ops.attention.problem import AttentionProblem
 from mp_kernels.ops.attention.reference import InJnp
 
 # After the batch axes come: t, the queries; s, the keys; g, the key heads; r, the query heads that share one
-# of them; and h, the features of a head.
-QUERY_AXES, KEY_AXES, SCORE_AXES = tuple("tgrh"), tuple("sgh"), tuple("grts")
-_FULL_AXES = {
-    **dict.fromkeys(("query", "y", "dy", "dquery"), QUERY_AXES),
-    **dict.fromkeys(("key", "centered_key", "value", "dkey", "dvalue"), KEY_AXES),
-    **dict.fromkeys(("bias", "mask", "dbias"), SCORE_AXES),
+# of them; h, the features of a query or a key; and v, those of a value.
+AXES = {
+    **dict.fromkeys(("query", "dquery"), tuple("tgrh")),
+    **dict.fromkeys(("y", "dy"), tuple("tgrv")),
+    **dict.fromkeys(("key", "centered_key", "dkey"), tuple("sgh")),
+    **dict.fromkeys(("value", "dvalue"), tuple("sgv")),
+    **dict.fromkeys(("bias", "mask", "dropout_mask", "dbias"), tuple("grts")),
+    **dict.fromkeys(("sinks", "dsinks"), tuple("gr")),
     **dict.fromkeys(("query_lengths", "key_lengths"), ()),
-    "logsumexp": SCORE_AXES[:3],
+    "query_segments": ("t",),
+    "key_segments": ("s",),
+    "logsumexp": tuple("grt"),
 }
-_MAY_BROADCAST = ("bias", "mask")
-
-
-def _auto_refusal(backend: str, problem: AttentionProblem) -> str | None:
-    if backend == "cudnn" and problem.dtype == F16 and problem.bias_varies_by_query:
-        return "lowers a masked score by only 32,768 in float16, and the bias or mask differs between queries"
-    return None
-
-
-# Timing the two passes separately could pair cuDNN's backward pass with a forward pass in jnp. Its
-# `logsumexp` would then be wrong, because cuDNN's includes a shift of the bias.
-FAMILY = Family(
-    modules={"cudnn": "mp_kernels.ops.attention.cudnn"},
-    defaults=lambda op_name, problem, chip: ("cudnn",) if chip.platform == "cuda" else (),
-    auto_refusal=_auto_refusal,
-    is_tunable=False,
-)
+_MAY_BROADCAST = ("bias", "mask", "dropout_mask", "sinks")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,7 +40,7 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
 
     Attributes:
         batch: The labels of the batch axes.
-        operands: Each operand's name and labels. A bias or a mask lacks the axes that it is broadcast along.
+        operands: Each operand's name and labels. An operand lacks the axes that it is broadcast along.
     """
 
     batch: Axes
@@ -62,21 +50,24 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
     window: tuple[int, int] | None
     masked_score: float
     bias_may_mask: bool
+    softcap: float | None
+    dropout_rate: float
+    shares_segments: bool
     precision: Any
 
     family: ClassVar[Family] = FAMILY
-    widenable: ClassVar[tuple[str, ...]] = ("bias",)
+    widenable: ClassVar[tuple[str, ...]] = ("bias", "sinks")
 
     def labels(self) -> Labels:
         operands = dict(self.operands)
         results = {
-            name: operands["bias"] if name == "dbias" else self.batch + _FULL_AXES[name]
+            name: operands[name[1:]] if name in ("dbias", "dsinks") else self.batch + AXES[name]
             for name in self.out_dtypes
         }
         sums = {name: Reduction.SUM for name in results if name != "centered_key"}
         # The keys do not depend on the queries, so the query heads that share a key head can be split.
         sources = {"centered_key": tuple(name for name in operands if name != "query")}
-        return Labels(operands, results, sums, unsplittable=("t", "s", "h"), sources=sources)
+        return Labels(operands, results, sums, unsplittable=("t", "s", "h", "v"), sources=sources)
 
     def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:
         new = (f"b{len(self.batch)}",)
@@ -92,12 +83,18 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
         sizes = self.labels().label_sizes(avals)
         operands = dict(self.operands)
         batch = math.prod(sizes[label] for label in self.batch)
-        bias_shape, varies_by_query = None, False
-        if operands.keys() & _MAY_BROADCAST:
-            varying = {label for name in (*_MAY_BROADCAST, "key_lengths") for label in operands.get(name, ())}
-            heads = sizes["g"] * sizes["r"] if varying & {"g", "r"} else 1
-            bias_shape = batch if varying & set(self.batch) else 1, heads, sizes["t"], sizes["s"]
-            varies_by_query = bool(varying & {"t", "r"}) or self.is_causal or self.window is not None
+
+        def against_scores(name: str) -> tuple[int, ...] | None:
+            if name not in operands:
+                return None
+            full = (
+                (self.batch, batch),
+                ("gr", sizes["g"] * sizes["r"]),
+                ("t", sizes["t"]),
+                ("s", sizes["s"]),
+            )
+            return tuple(size if set(axes) & set(operands[name]) else 1 for axes, size in full)
+
         return AttentionProblem(
             batch=batch,
             queries=sizes["t"],
@@ -105,6 +102,7 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
             groups=sizes["g"],
             repeats=sizes["r"],
             head_dim=sizes["h"],
+            value_dim=sizes["v"],
             dtype=avals["query"].dtype,
             scale=self.scale,
             is_causal=self.is_causal,
@@ -113,8 +111,13 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
             bias_may_mask=self.bias_may_mask,
             operands=tuple(operands),
             gradients=tuple(name for name in self.out_dtypes if name.startswith("d")),
-            bias_shape=bias_shape,
-            bias_varies_by_query=varies_by_query,
+            softcap=self.softcap,
+            dropout_rate=self.dropout_rate,
+            bias_shape=against_scores("bias"),
+            mask_shape=against_scores("mask"),
+            dropout_shape=against_scores("dropout_mask"),
+            shares_segments=self.shares_segments,
+            has_wide_segments="key_segments" in avals and avals["key_segments"].dtype.itemsize > 4,
             centers_keys="centered_key" in self.out_dtypes,
         )
 
@@ -131,7 +134,7 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
 
         def merged(name: str) -> jax.Array:
             own = labels.operands[name]
-            lacking = [axis for axis, label in enumerate(self.batch + _FULL_AXES[name]) if label not in own]
+            lacking = [axis for axis, label in enumerate(self.batch + AXES[name]) if label not in own]
             values = jax.lax.expand_dims(args[name], lacking)
             if set(own) & set(self.batch):
                 values = jnp.broadcast_to(values, (*batch, *values.shape[len(batch) :]))
@@ -157,9 +160,9 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Attention(_AttentionOp, CustomGradient):
-    """Takes `query`, `key`, `value`, and any of `bias`, `mask`, `query_lengths` and `key_lengths`.
+    """Takes `query`, `key`, `value`, and any of the other operands that `AttentionProblem` describes.
 
-    Returns `y`, and `logsumexp` for cuDNN's backward pass. Under `grad` it also returns `centered_key`, which
+    Returns `y`, and `logsumexp` for the backward pass. Under `grad` it also returns `centered_key`, which
     gives the same attention as `key`. The backward pass keeps that in place of `key`, because `logsumexp`
     belongs to exactly those values.
     """
@@ -177,7 +180,7 @@ class Attention(_AttentionOp, CustomGradient):
         return results, out
 
     def gradient(self, call: Call, saved: Named, dy: jax.Array, wanted: Avals) -> Named:
-        more = tuple((name, self.batch + _FULL_AXES[name]) for name in (*self.saved_results, "dy"))
+        more = tuple((name, self.batch + AXES[name]) for name in (*self.saved_results, "dy"))
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         dtypes = Dtypes({f"d{name}": aval.dtype for name, aval in wanted.items()})
         own: dict[str, Any] = {

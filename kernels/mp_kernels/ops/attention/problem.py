@@ -1,4 +1,4 @@
-"""Attention as both implementations see it."""
+"""Attention as all its implementations see it."""
 
 import dataclasses
 
@@ -25,18 +25,22 @@ _LENGTHS = {
 class AttentionProblem(Problem):
     """Attention, or with `gradients` its backward pass. `operands` names the arrays in the order of a launch.
 
-    `query`, `y` and `dy` are `[batch, queries, groups, repeats, head_dim]`, where each group of query heads
-    shares one head of `key` and `value`, which are `[batch, keys, groups, head_dim]`. `bias` and `mask`
-    broadcast to the scores, `[batch, groups, repeats, queries, keys]`. `query_lengths` and `key_lengths` are
-    `[batch]`.
+    `query` is `[batch, queries, groups, repeats, head_dim]`, where each group of query heads shares one head
+    of `key`, which is `[batch, keys, groups, head_dim]`. `y`, `dy` and `value` are alike, but end in
+    `value_dim`. `query_lengths` and `key_lengths` are `[batch]`, `query_segments` is `[batch, queries]`,
+    `key_segments` is `[batch, keys]`, and `sinks` is `[batch or 1, groups, repeats]`. `bias`, `mask` and
+    `dropout_mask` broadcast to the scores, `[batch, groups, repeats, queries, keys]`.
 
     The forward pass returns `y` and `logsumexp[batch, groups, repeats, queries]`. If `centers_keys` is set,
     it may subtract one vector from all the keys of a head, and it also returns the keys that it has used.
 
-    `bias_shape` is that of a single array `[batch or 1, heads or 1, queries, keys]` that holds the bias and
-    all the masks. It is None if there is neither a `bias` nor a `mask`. `bias_varies_by_query` says whether
-    that array may treat two queries of the same key differently. `masked_score` replaces the scores that a
-    mask removes, and `bias_may_mask` says whether the bias may be as low as that.
+    Attributes:
+        masked_score: Replaces the scores that a mask removes.
+        bias_may_mask: Whether the bias may be as low as `masked_score`.
+        shares_segments: Whether `query_segments` and `key_segments` are the same array.
+        has_wide_segments: Whether they have 64 bits.
+        bias_shape, mask_shape, dropout_shape: That operand's sizes as `[batch, heads, queries, keys]`, with 1
+            where it is broadcast, or None if it is absent.
     """
 
     batch: int
@@ -45,6 +49,7 @@ class AttentionProblem(Problem):
     groups: int
     repeats: int
     head_dim: int
+    value_dim: int
     dtype: np.dtype
     scale: float
     is_causal: bool
@@ -52,19 +57,38 @@ class AttentionProblem(Problem):
     masked_score: float
     operands: tuple[str, ...]
     gradients: tuple[str, ...] = ()
-    bias_shape: tuple[int, int, int, int] | None = None
-    bias_varies_by_query: bool = False
+    softcap: float | None = None
+    dropout_rate: float = 0.0
+    bias_shape: tuple[int, ...] | None = None
+    mask_shape: tuple[int, ...] | None = None
+    dropout_shape: tuple[int, ...] | None = None
     bias_may_mask: bool = False
+    shares_segments: bool = False
+    has_wide_segments: bool = False
     centers_keys: bool = False
 
     @property
     def heads(self) -> int:
         return self.groups * self.repeats
 
+    @property
+    def has_bias_or_mask(self) -> bool:
+        return self.bias_shape is not None or self.mask_shape is not None
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many keys before and after its own position a query may attend to."""
+        before, after = self.window or (self.queries, self.keys)
+        return min(before, self.queries), 0 if self.is_causal else min(after, self.keys)
+
+    @property
+    def replaced_score(self) -> float:
+        """The score that a kernel gives to a masked key. Unless the bias competes, it loses to any real one."""
+        return self.masked_score if self.bias_may_mask else min(self.masked_score, MASKED_SCORE)
+
     def array_shapes(self) -> list[tuple[int, ...]]:
-        query = (self.batch, self.queries, self.heads, self.head_dim)
-        key = (self.batch, self.keys, self.groups, self.head_dim)
-        return [query, key] if self.bias_shape is None else [query, key, self.bias_shape]
+        width = max(self.head_dim, self.value_dim)
+        return [(self.batch, self.queries, self.heads, width), (self.batch, self.keys, self.groups, width)]
 
     def array_dtypes(self) -> list[np.dtype]:
         return [self.dtype]
@@ -80,6 +104,10 @@ class AttentionProblem(Problem):
             rules.append(columns <= rows)
         if self.window is not None:
             rules.append((rows - columns <= self.window[0]) & (columns - rows <= self.window[1]))
+        if "query_segments" in args:
+            rules.append(
+                args["query_segments"][:, None, None, :, None] == args["key_segments"][:, None, None, None]
+            )
         if "key_lengths" in args:
             rules.append(columns < args["key_lengths"].reshape(-1, 1, 1, 1, 1))
         allowed = None
@@ -114,3 +142,8 @@ def zero_beyond(values: jax.Array, lengths: jax.Array | None) -> jax.Array:
     is_real = jnp.arange(values.shape[1], dtype=np.int32)[None] < lengths[:, None]
     is_real = jax.lax.expand_dims(is_real, range(2, values.ndim))
     return jnp.where(sharding.reshard_to_broadcast(is_real, jax.typeof(values)), values, 0)
+
+
+def sum_like(gradient: jax.Array, operand: jax.Array) -> jax.Array:
+    """Sums a gradient over the axes that its operand is broadcast along."""
+    return gradient.sum([axis for axis, size in enumerate(operand.shape) if size == 1], keepdims=True)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,13 @@ from jax import lax
 
 from mp_kernels.core.arrays import ceil_div, rounded_product, widened
 from mp_kernels.core.op import Dtypes, Named, XlaTarget
-from mp_kernels.ops.attention.problem import MASKED_SCORE, AttentionProblem, without_padding, zero_beyond
+from mp_kernels.ops.attention.problem import (
+    MASKED_SCORE,
+    AttentionProblem,
+    sum_like,
+    without_padding,
+    zero_beyond,
+)
 from mp_kernels.ops.matmul.op import Dot
 
 # With a fixed number of queries in a block, memory grows linearly with the length of the sequence.
@@ -24,11 +30,21 @@ _QUERY_AXIS = {
     "dquery": 1,
     "bias": 3,
     "mask": 3,
+    "dropout_mask": 3,
+    "query_segments": 1,
     "logsumexp": 3,
     "dbias": 3,
     "rows": 0,
 }
 _QUERY, _KEY, _SCORES = "btgrh", "bsgh", "bgrts"
+
+
+class _Softmax(NamedTuple):
+    weights: jax.Array
+    logsumexp: jax.Array
+    allowed: jax.Array | None  # all the masks together
+    cap_slope: jax.Array | None  # the derivative of the soft cap
+    sink_weights: jax.Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +57,9 @@ class InJnp:
 
     def forward(self, args: Named) -> Named:
         def block(args: Named) -> Named:
-            weights, logsumexp, _ = self._softmax(args)
-            y = self._product(weights, args["value"], _SCORES, _KEY, _QUERY)
-            return {"y": y.astype(self.problem.dtype), "logsumexp": logsumexp}
+            softmax = self._softmax(args)
+            y = self._product(_kept(softmax.weights, args), args["value"], _SCORES, _KEY, _QUERY)
+            return {"y": self._rescaled(y).astype(self.problem.dtype), "logsumexp": softmax.logsumexp}
 
         results = self._over_blocks(block, without_padding(args, args))
         results["y"] = zero_beyond(results["y"], args.get("query_lengths"))
@@ -59,44 +75,64 @@ class InJnp:
         return without_padding(self._over_blocks(self._backward_block, args), args)
 
     def _backward_block(self, args: Named) -> Named:
-        weights, _, allowed = self._softmax(args)
+        weights, _, allowed, cap_slope, sink_weights = self._softmax(args)
         dy, results = args["dy"], {}
         if "dvalue" in self.problem.gradients:
-            results["dvalue"] = self._product(weights, dy, _SCORES, _QUERY, _KEY)
+            results["dvalue"] = self._rescaled(self._product(_kept(weights, args), dy, _SCORES, _QUERY, _KEY))
             if self.target is not None:
                 # This frees the rounded weights before their gradient is computed, which lowers the peak.
                 results, dy = lax.optimization_barrier((results, dy))
-        dweights = self._product(dy, args["value"], _QUERY, _KEY, _SCORES)
-        dscores = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
+        dweights = self._rescaled(_kept(self._product(dy, args["value"], _QUERY, _KEY, _SCORES), args))
+        mean = (weights * dweights).sum(-1, keepdims=True)
+        dscores = weights * (dweights - mean)
         if allowed is not None:
             dscores = jnp.where(allowed, dscores, 0)
+        if "dbias" in self.problem.gradients:
+            results["dbias"] = sum_like(dscores, args["bias"])
+        if sink_weights is not None:
+            results["dsinks"] = -sum_like((sink_weights * mean).sum((3, 4)), args["sinks"])
+        if cap_slope is not None:
+            dscores *= cap_slope
         dquery = self._product(dscores, args["key"], _SCORES, _KEY, _QUERY) * self.problem.scale
         results |= {
             "dquery": dquery.astype(self.problem.dtype),
             "dkey": self._product(dscores, args["query"], _SCORES, _QUERY, _KEY) * self.problem.scale,
         }
-        if "dbias" in self.problem.gradients:
-            shared = [axis for axis, size in enumerate(args["bias"].shape) if size == 1]
-            results["dbias"] = dscores.sum(shared, keepdims=True)
         return {name: results[name] for name in self.problem.gradients}
 
-    def _softmax(self, args: Named) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-        """Returns the attention weights, the logarithm of their denominator, and the combined mask."""
+    def _softmax(self, args: Named) -> _Softmax:
         scores = self._product(args["query"], args["key"], _QUERY, _KEY, _SCORES)
         scores = rounded_product(scores, self.problem.scale)
-        padding = self.problem.padding(args)
+        allowed, padding = self.problem.allowed(args, args["rows"]), self.problem.padding(args)
+        cap_slope = None
+        if (cap := self.problem.softcap) is not None:
+            # A masked score may be NaN, which the derivative of the cap would pass on.
+            bounded = jnp.tanh((scores if allowed is None else jnp.where(allowed, scores, 0)) / cap)
+            scores, cap_slope = rounded_product(bounded, cap), (1 - bounded) * (1 + bounded)
         if "bias" in args:
             bias = args["bias"].astype(scores.dtype)
             ruled_out = bias == -jnp.inf if padding is None else (bias == -jnp.inf) | padding
             scores += jnp.where(ruled_out.all(-1, keepdims=True), MASKED_SCORE, bias)
-        if (allowed := self.problem.allowed(args, args["rows"])) is not None:
+        if allowed is not None:
             scores = jnp.where(allowed, scores, self.problem.masked_score)
         if padding is not None:
             scores = jnp.where(padding, -jnp.inf, scores)
-        peak = lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf))
+        sinks = args["sinks"].astype(scores.dtype)[..., None, None] if "sinks" in args else None
+        peak = scores.max(-1, keepdims=True, initial=-jnp.inf)
+        peak = lax.stop_gradient(peak if sinks is None else jnp.maximum(peak, sinks))
         exponentials = jnp.exp(scores - peak)
         total = exponentials.sum(-1, keepdims=True)
-        return exponentials / total, (peak + jnp.log(total))[..., 0], allowed
+        sink_weights = None
+        if sinks is not None:
+            total += jnp.exp(sinks - peak)
+            sink_weights = jnp.exp(sinks - peak) / total
+        return _Softmax(
+            exponentials / total, (peak + jnp.log(total))[..., 0], allowed, cap_slope, sink_weights
+        )
+
+    def _rescaled(self, values: jax.Array) -> jax.Array:
+        """Makes up for the weights that dropout has removed."""
+        return values / (1 - self.problem.dropout_rate) if self.problem.dropout_rate else values
 
     def _product(self, a: jax.Array, b: jax.Array, lhs: str, rhs: str, result: str) -> jax.Array:
         dot = Dot(
@@ -149,3 +185,7 @@ class InJnp:
         zeros = {name: jnp.zeros_like(args[name[1:]], widened(self.problem.dtype)) for name in summed}
         totals, results = lax.scan(step, zeros, blocks)
         return totals | {name: joined(values, _QUERY_AXIS[name]) for name, values in results.items()}
+
+
+def _kept(weights: jax.Array, args: Named) -> jax.Array:
+    return jnp.where(args["dropout_mask"], weights, 0) if "dropout_mask" in args else weights

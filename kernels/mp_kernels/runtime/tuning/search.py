@@ -40,9 +40,9 @@ def tune(jobs: Sequence[tuple[Op, Avals]], device: Any) -> None:
         cache.key(chip, op.name, dispatch.whole_problem(op, avals)): (op, avals)
         for op, avals in jobs
         if isinstance(op, KernelOp | TreeOp)
-        and op.family.is_tunable
         and not dispatch.is_empty(op, avals)
         and not (isinstance(op, KernelOp) and op.refusal_of_all_kernels())
+        and (not op.family.tunes_only_tiles or len(list(_requests(op, avals, chip))) > 1)
     }
     winners: dict[str, cache.Winner] = {}
     leader = jax.process_index() == 0
@@ -59,8 +59,13 @@ def tune(jobs: Sequence[tuple[Op, Avals]], device: Any) -> None:
 
 
 def _requests(op: KernelOp | TreeOp, avals: Avals, chip: chips.Chip) -> Iterator[Request]:
-    yield Request("jnp")
-    for backend in BACKENDS:
+    backends = list(BACKENDS)
+    if op.family.tunes_only_tiles:
+        default = dispatch.choose(op, avals, Request(), Site(chip)).backend
+        backends = [backend for backend in backends if backend == default]
+    else:
+        yield Request("jnp")
+    for backend in backends:
         choice = dispatch.choose(op, avals, Request(backend), Site(chip))
         if choice.backend == backend:
             for tiles in op.family.kernels(backend).candidates(choice.problem, chip):
