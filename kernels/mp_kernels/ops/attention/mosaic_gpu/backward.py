@@ -23,7 +23,7 @@ from mp_kernels.backends.mosaic_gpu.common import divide, load, store
 from mp_kernels.core.arrays import F32, round_up
 from mp_kernels.core.op import Named
 from mp_kernels.ops.attention.mosaic_gpu import operands, pipeline, visits
-from mp_kernels.ops.attention.mosaic_gpu.pipeline import Consumer, Place, Program, Refs
+from mp_kernels.ops.attention.mosaic_gpu.pipeline import Blocks, Consumer, Place, Program, Refs
 from mp_kernels.ops.attention.mosaic_gpu.products import LAYOUT, Term, transposed
 from mp_kernels.ops.attention.mosaic_gpu.scores import (
     Block,
@@ -150,12 +150,12 @@ class _RowStats(NamedTuple):
 
 
 def _with_gradients(
-    own: Consumer, blocks: Refs, block: Block, stats: _RowStats, use: Callable[[_Gradients], Any]
+    own: Consumer, blocks: Blocks, block: Block, stats: _RowStats, use: Callable[[_Gradients], Any]
 ) -> Any:
     problem, columns = block.problem, block.columns
     products, dweights = own.products(
-        Term(None, blocks["query"], transposed(blocks["key"])),
-        Term(None, blocks["dy"], transposed(blocks["value"])),
+        Term(None, blocks("query"), transposed(blocks("key"))),
+        Term(None, blocks("dy"), transposed(blocks("value"))),
     )
 
     def from_scores(scores: Scores) -> Any:
@@ -214,14 +214,14 @@ def _dquery_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs
             factors = [block.through(x).astype(problem.dtype) for x in (block.dscores, block.weights)]
             return block.weights.sum(1), block.dscores.sum(1), factors
 
-        def add_block(step: jax.Array, blocks: Refs, carry: Any) -> Any:
+        def add_block(step: jax.Array, blocks: Blocks, carry: Any) -> Any:
             total, excess, sums = carry
             key_block, is_partial = listed.at(step)
             block = Block(rows, key_block * tiles.block, tiles.block, is_partial)
             more, more_excess, factors = _with_gradients(
-                own, {**own.resident, **blocks}, block, stats, summarize
+                own, blocks, block, stats, summarize
             )
-            keys = _part_of(problem, blocks["key"], part)
+            keys = _part_of(problem, blocks("key"), part)
             terms = (Term(x, lhs, keys) for x, lhs in zip(sums, own.products.lhs(*factors), strict=True))
             return total + more, excess + more_excess, own.products(*terms)
 
@@ -269,25 +269,26 @@ def _dkey_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs) 
     def compute(own: Consumer) -> None:
         first_key = key_block * tiles.rows + own.offset
 
-        def add_block(step: jax.Array, blocks: Refs, sums: Any) -> Any:
+        def add_block(step: jax.Array, blocks: Blocks, sums: Any) -> Any:
             place, is_partial = queries_at(step)
             rows = Rows(problem, refs, batch, place.head, place.row)
             stats = _RowStats.of(rows)
 
-            def factors_of(first: int) -> Any:
-                block = Block(rows, first_key + first, tiles.block, is_partial)
-                keys = {name: x.at[pl.ds(first, tiles.block)] for name, x in own.resident.items()}
+            def stage(piece: Any) -> None:
+                columns = pl.ds(piece * tiles.block, tiles.block)
+                block = Block(rows, first_key + piece * tiles.block, tiles.block, is_partial)
+
+                def of_piece(name: str) -> Any:
+                    return blocks(name).at[columns] if name in ("key", "value") else blocks(name)
 
                 def factors(x: _Gradients) -> Any:
-                    return x.through(x.dscores).astype(problem.dtype), block.dropped(x.weights).astype(
-                        problem.dtype
-                    )
+                    return [y.astype(problem.dtype) for y in (x.through(x.dscores), block.dropped(x.weights))]
 
-                return _with_gradients(own, {**blocks, **keys}, block, stats, factors)
+                own.products.stage(_with_gradients(own, of_piece, block, stats, factors), columns)
 
-            pieces = zip(*map(factors_of, range(0, ROWS, tiles.block)), strict=True)
-            staged = own.products.staged(*(jnp.concatenate(piece, 1) for piece in pieces))
-            terms = zip(sums, staged, (blocks["query"], blocks["dy"]), strict=True)
+            stage(0) if tiles.block == ROWS else pl.loop(0, ROWS // tiles.block)(stage)
+            staged = own.products.staged()
+            terms = zip(sums, staged, (blocks("query"), blocks("dy")), strict=True)
             return own.products(*(Term(x, transposed(a), _part_of(problem, b, part)) for x, a, b in terms))
 
         zeros = [full((ROWS, width // parts(problem)), 0) for width in widths(problem)]
@@ -347,7 +348,7 @@ def _dbias_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs)
         return {"query": queries, "dy": queries, "key": keys, "value": keys}
 
     def compute(own: Consumer) -> None:
-        def add_block(step: jax.Array, blocks: Refs, sums: jax.Array) -> jax.Array:
+        def add_block(step: jax.Array, blocks: Blocks, sums: jax.Array) -> jax.Array:
             queries, keys, is_partial = places_at(step)
             rows = Rows(problem, refs, queries.batch, queries.head, queries.row)
             block = Block(rows, keys.row, tiles.block, is_partial)

@@ -11,7 +11,7 @@ from mp_kernels.backends.mosaic_gpu.common import divide, store
 from mp_kernels.core.arrays import F32, round_up
 from mp_kernels.core.op import Named
 from mp_kernels.ops.attention.mosaic_gpu import operands, pipeline, visits
-from mp_kernels.ops.attention.mosaic_gpu.pipeline import Consumer, Place, Program, Refs
+from mp_kernels.ops.attention.mosaic_gpu.pipeline import Blocks, Consumer, Place, Program, Refs
 from mp_kernels.ops.attention.mosaic_gpu.products import Term, transposed
 from mp_kernels.ops.attention.mosaic_gpu.scores import (
     LOWEST,
@@ -99,18 +99,18 @@ def _program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs) -> Pr
             widths(problem)[1],
         )
 
-        def add_block(step: jax.Array, blocks: Refs, carry: Any) -> Any:
+        def add_block(step: jax.Array, blocks: Blocks, carry: Any) -> Any:
             peak, total, sums = carry
             key_block, is_partial = listed.at(first + step)
             block = Block(rows, key_block * tiles.block, tiles.block, is_partial)
             bias = block.bias()
-            (products,) = own.products(Term(None, own.resident["query"], transposed(blocks["key"])))
+            (products,) = own.products(Term(None, blocks("query"), transposed(blocks("key"))))
             scores = block.with_scores(products, bias, lambda scores: scores.values)
             new_peak = jnp.maximum(peak, scores.max(1))
             weights, shrink = units.exp(scores - spread(new_peak, tiles.block)), units.exp(peak - new_peak)
             total = total * shrink + weights.sum(1)
             (kept,) = own.products.lhs(block.dropped(weights).astype(problem.dtype))
-            (sums,) = own.products(Term(sums * spread(shrink, width), kept, blocks["value"]))
+            (sums,) = own.products(Term(sums * spread(shrink, width), kept, blocks("value")))
             return new_peak, total, sums
 
         # A finite start keeps -inf minus -inf out of a row that has seen only padding.

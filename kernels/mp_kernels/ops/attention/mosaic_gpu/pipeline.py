@@ -39,6 +39,8 @@ _PRODUCER_REGISTERS = 24
 _CONSUMER_REGISTERS = 240
 
 Refs = Mapping[str, Any]
+# Returns the block of a named array that is in shared memory at this step.
+Blocks = Callable[[str], Any]
 
 
 class Place(NamedTuple):
@@ -53,14 +55,12 @@ class Place(NamedTuple):
 class Consumer(NamedTuple):
     """What one computing warpgroup is given.
 
-    `loop(step, carry)` runs `carry = step(index, streamed_blocks, carry)` for every step. It must be called
-    exactly once, and the resident blocks may be read only inside it.
+    `loop(step, carry)` runs `carry = step(index, blocks, carry)` for every step. It must be called exactly once.
     """
 
     offset: Any  # of its own rows among those of the program
-    resident: Refs
     products: Products
-    loop: Callable[[Callable[[jax.Array, Refs, Any], Any], Any], Any]
+    loop: Callable[[Callable[[jax.Array, Blocks, Any], Any], Any], Any]
 
 
 class Program(NamedTuple):
@@ -229,12 +229,17 @@ class _Pipeline:
     def _compute(self, index: Any, after_step: Callable[[jax.Array], None]) -> None:
         memory = self.memory
 
-        def loop(body: Callable[[jax.Array, Refs, Any], Any], carry: Any) -> Any:
+        def block(name: str, step: jax.Array) -> Any:
+            is_resident = name in memory.resident
+            # The barrier keeps the compiler from computing the address of every strip ahead of the loop, and
+            # holding them all in registers.
+            slot = lax.optimization_barrier(jnp.int32(index) if is_resident else self._stage(step))
+            return (memory.resident if is_resident else memory.streamed)[name].at[slot]
+
+        def loop(body: Callable[[jax.Array, Blocks, Any], Any], carry: Any) -> Any:
             def take_step(step: jax.Array, carry: Any) -> Any:
                 self._wait(step)
-                carry = body(
-                    step, {name: ring.at[self._stage(step)] for name, ring in memory.streamed.items()}, carry
-                )
+                carry = body(step, functools.partial(block, step=step), carry)
                 after_step(step)
                 return carry
 
@@ -242,10 +247,9 @@ class _Pipeline:
                 plgpu.barrier_wait(memory.ready)
             return lax.fori_loop(0, self.program.steps, take_step, carry)
 
-        resident = {name: blocks.at[index] for name, blocks in memory.resident.items()}
         staging = [blocks.at[index] for blocks in memory.staging]
         products = Products(self.tiles.wgmma, self.kernel.is_interpreted, staging)
-        self.program.compute(Consumer(index * ROWS, resident, products, loop))
+        self.program.compute(Consumer(index * ROWS, products, loop))
 
     def _wait(self, step: jax.Array) -> None:
         if self.tiles.tma:

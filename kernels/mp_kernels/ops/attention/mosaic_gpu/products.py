@@ -4,11 +4,13 @@ Both instructions leave their sums in the same register layout, so the code betw
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -37,17 +39,22 @@ class Products:
 
     def lhs(self, *values: jax.Array) -> Sequence[Any]:
         """Makes half-precision values into left operands. Mosaic GPU can't convert them in place for `mma`."""
-        return values if self.wgmma else self.staged(*values)
+        if self.wgmma:
+            return values
+        self.stage(values)
+        return self.staged()
 
-    def staged(self, *values: jax.Array) -> Sequence[Any]:
-        """Puts values into shared memory, from where they can be read transposed.
+    def stage(self, values: Sequence[jax.Array], columns: Any = slice(None)) -> None:
+        """Puts values into shared memory, from where they can also be read transposed.
 
         The warpgroup synchronizes before and after each store, so no warp is still reading the previous values.
         """
         for block, value in zip(self.staging, values, strict=True):
-            block[...] = value
+            block[:, columns] = value
+
+    def staged(self) -> Sequence[Any]:
         if self.wgmma:
-            plgpu.commit_smem()
+            plgpu.commit_smem()  # wgmma reads through another proxy than the stores wrote through.
         return self.staging
 
     def __call__(self, *terms: Term) -> list[jax.Array]:
@@ -76,9 +83,15 @@ def _on_wgmma(terms: Sequence[Term]) -> list[jax.Array]:
 def _on_mma(term: Term) -> jax.Array:
     layouts: Any = plgpu.Layout
     sums = plgpu.layout_cast(jnp.zeros(_shape(term), F32), LAYOUT) if term.sums is None else term.sums
-    a = plgpu.load(term.a, layout=layouts.MMA_LHS(term.a.dtype))  # type: ignore[call-arg]
-    b = plgpu.load(term.b, layout=layouts.MMA_RHS(term.b.dtype))  # type: ignore[call-arg]
-    return plgpu.mma(sums, a, b)  # type: ignore[attr-defined]
+    step = math.gcd(term.a.shape[1], 32)
+
+    def add_strip(index: jax.Array, sums: jax.Array) -> jax.Array:
+        depth = pl.ds(lax.optimization_barrier(index) * step, step)
+        a = plgpu.load(term.a.at[:, depth], layout=layouts.MMA_LHS(term.a.dtype))  # type: ignore[call-arg]
+        b = plgpu.load(term.b.at[depth, :], layout=layouts.MMA_RHS(term.b.dtype))  # type: ignore[call-arg]
+        return plgpu.mma(sums, a, b)  # type: ignore[attr-defined]
+
+    return lax.fori_loop(0, term.a.shape[1] // step, add_strip, sums)
 
 
 def _in_interpreter(term: Term) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,6 +22,9 @@ from mp_kernels.ops.attention.problem import AttentionProblem
 
 LOWEST = float(np.finfo(np.float32).min)
 PER_ROW = LAYOUT.reduce(1)
+# Masks are built in strips of this many columns, which differ only by constants. With an index for every column,
+# the compiler would keep all of those in registers throughout the loop.
+_STRIP = 8
 _LOG2_E = math.log2(math.e)
 
 T = TypeVar("T")
@@ -147,17 +151,23 @@ class Block:
         if cap is not None:
             bounded = _tanh(products * (scale / cap))
             return bounded * cap, 1 - bounded * bounded
-        return (products if Units(self.problem).unit == scale else products * scale), None
+        if Units(self.problem).unit == scale:
+            return products, None
+        # The assembler would fuse a bare product with the subtraction of the maximum, and skip its rounding.
+        return products * scale if "bias" in self.refs else products * scale + 0.0, None
 
     def _rules(self) -> list[Callable[[], jax.Array]]:
         problem, (before, after) = self.problem, self.problem.reach
-        # How far the block's first key lies ahead of its first query.
-        ahead = self.column - self.rows.row
+
+        def distance() -> jax.Array:
+            """How far each key of the first strip lies ahead of each query."""
+            return _iota(1) - _iota(0) + (self.column - self.rows.row)
+
         rules = []
         if before < problem.queries - 1:
-            rules.append(lambda: self._iota(1) >= self._iota(0) - (ahead + before))
+            rules.append(lambda: self._compare(operator.ge, distance(), -before))
         if after < problem.keys - 1:
-            rules.append(lambda: self._iota(1) <= self._iota(0) - (ahead - after))
+            rules.append(lambda: self._compare(operator.le, distance(), after))
         if "mask" in self.refs:
             rules.append(lambda: self._bits(self._words("mask")))
         if "key_segments" in self.refs:
@@ -165,18 +175,22 @@ class Block:
         return rules
 
     def _limits(self) -> list[Callable[[], jax.Array]]:
-        def is_real(axis: int, side: str, first: Any) -> jax.Array:
-            return self._iota(axis) < length_of(self.problem, self.refs, side, self.rows.batch) - first
+        def beyond(axis: int, side: str, first: Any) -> jax.Array:
+            return _iota(axis) + (first - length_of(self.problem, self.refs, side, self.rows.batch))
 
-        sides = (("query", self.problem.queries, self.rows.row), ("key", self.problem.keys, self.column))
-        return [
-            functools.partial(is_real, axis, side, first)
-            for axis, (side, size, first) in enumerate(sides)
-            if f"{side}_lengths" in self.refs or size % LARGEST_BLOCK
-        ]
+        limits = []
+        if "query_lengths" in self.refs or self.problem.queries % LARGEST_BLOCK:
+            strips = self.columns // _STRIP
+            limits.append(lambda: jnp.concatenate([beyond(0, "query", self.rows.row) < 0] * strips, 1))
+        if "key_lengths" in self.refs or self.problem.keys % LARGEST_BLOCK:
+            limits.append(lambda: self._compare(operator.lt, beyond(1, "key", self.column), 0))
+        return limits
 
-    def _iota(self, axis: int, columns: int | None = None) -> jax.Array:
-        return plgpu.broadcasted_iota(jnp.int32, (ROWS, columns or self.columns), axis, layout=LAYOUT)
+    def _compare(
+        self, test: Callable[[Any, Any], jax.Array], first_strip: jax.Array, bound: int
+    ) -> jax.Array:
+        """`test(x, bound)` for an `x` that grows by one from each column to the next."""
+        return jnp.concatenate([test(first_strip, bound - i) for i in range(0, self.columns, _STRIP)], 1)
 
     def _load(self, name: str) -> jax.Array:
         """This block of an array that broadcasts to the scores."""
@@ -202,8 +216,12 @@ class Block:
         return [word(offset) for offset in range(self.columns // WORD)]
 
     def _bits(self, words: list[jax.Array]) -> jax.Array:
-        bit = full((ROWS, WORD), 1, jnp.int32) << self._iota(1, WORD)
-        return jnp.concatenate([spread(word, WORD) & bit for word in words], 1) != 0
+        shifted = [spread(word, _STRIP) >> _iota(1) for word in words]
+        return jnp.concatenate([x & (1 << i) != 0 for x in shifted for i in range(0, WORD, _STRIP)], 1)
+
+
+def _iota(axis: int) -> jax.Array:
+    return plgpu.broadcasted_iota(jnp.int32, (ROWS, _STRIP), axis, layout=LAYOUT)
 
 
 def _tanh(x: jax.Array) -> jax.Array:

@@ -94,21 +94,21 @@ def is_decoding(problem: AttentionProblem) -> bool:
     return not problem.gradients and problem.queries <= _FEW_QUERIES
 
 
-def _blocks(problem: AttentionProblem, rows: int, depth: int, *names: str) -> dict[str, Buffer]:
-    """Blocks with the keys' and the values' head size. A strip must divide the depth of every product."""
+def _blocks(problem: AttentionProblem, tiles: AttentionTiles, rows: int, *names: str) -> dict[str, Buffer]:
+    """Blocks with the keys' and the values' head size. A strip must divide the sides of every product."""
     return {
-        name: Buffer(rows, width, math.gcd(width // parts(problem), depth, _WIDEST_STRIP))
+        name: Buffer(rows, width, math.gcd(width // parts(problem), tiles.block, _WIDEST_STRIP if tiles.wgmma else 32))
         for name, width in zip(names, widths(problem), strict=False)
     }
 
 
 def _by_query(problem: AttentionProblem, tiles: AttentionTiles, *resident: str) -> Buffers:
     """The buffers of a kernel that keeps queries and streams keys. It has a left operand for each of `resident`."""
-    lhs = Buffer(ROWS, tiles.block, min(tiles.block, _WIDEST_STRIP))
+    lhs = Buffer(ROWS, tiles.block, 32)
     return Buffers(
         tiles.consumers,
-        _blocks(problem, ROWS, tiles.block, *resident),
-        _blocks(problem, tiles.block, tiles.block, "key", "value"),
+        _blocks(problem, tiles, ROWS, *resident),
+        _blocks(problem, tiles, tiles.block, "key", "value"),
         () if tiles.wgmma else (lhs,) * len(resident),
     )
 
@@ -122,15 +122,15 @@ def dquery_buffers(problem: AttentionProblem, tiles: AttentionTiles) -> Buffers:
 
 
 def dkey_buffers(problem: AttentionProblem, tiles: AttentionTiles) -> Buffers:
-    streamed = _blocks(problem, ROWS, ROWS, "query", "dy")
+    streamed = _blocks(problem, tiles, ROWS, "query", "dy")
     # Both operands of a wgmma must be tiled alike.
     staging = tuple(Buffer(ROWS, ROWS, other.strip) for other in streamed.values())
-    return Buffers(tiles.consumers, _blocks(problem, ROWS, ROWS, "key", "value"), streamed, staging)
+    return Buffers(tiles.consumers, _blocks(problem, tiles, ROWS, "key", "value"), streamed, staging)
 
 
 def dbias_buffers(problem: AttentionProblem, tiles: AttentionTiles) -> Buffers:
-    keys = _blocks(problem, tiles.block, ROWS, "key", "value")
-    return Buffers(1, {}, _blocks(problem, ROWS, ROWS, "query", "dy") | keys)
+    keys = _blocks(problem, tiles, tiles.block, "key", "value")
+    return Buffers(1, {}, _blocks(problem, tiles, ROWS, "query", "dy") | keys)
 
 
 def _fewest_stages(problem: AttentionProblem, tiles: AttentionTiles) -> int:
