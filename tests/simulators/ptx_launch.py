@@ -72,7 +72,11 @@ def _under_a_new_name():
 
 @functools.cache
 def build(problem, tiles, target="h100"):
-    """Compiles a problem that takes exactly one launch.
+    return build_launch(hopper.kernel(problem, tiles), hopper.operand_types(problem), target)
+
+
+def build_launch(function, types, target):
+    """Compiles a function that launches exactly one kernel.
 
     Mosaic GPU keeps the first architecture that a process compiles for, so use one target per process.
     """
@@ -83,18 +87,24 @@ def build(problem, tiles, target="h100"):
         _recording_tensor_maps(tensor_maps),
         _under_a_new_name(),
     ):
-        lower_on(
-            target_mesh(target), hopper.kernel(problem, tiles), hopper.operand_types(problem), ()
-        ).compile()
+        lower_on(target_mesh(target), function, types, ()).compile()
         (ptx,), (passes,) = (list(pathlib.Path(dump).glob(pattern)) for pattern in ("*.ptx", "*passes.log"))
         return Binary(ptx.read_text(), tensor_maps, _buffers_of_parameters(passes.read_text()))
 
 
-def execute(binary, problem, tiles, arrays, *, late_loads):
-    """Calls the module's `run`, with the binary in place of its kernel. Programs run in random order."""
+def run_programs(binary, arrays, programs, *, late_loads):
+    """Runs the programs in random order. `arrays` holds the operands, and then the results, which are written."""
     code, rng = parse(binary.ptx), random.Random(late_loads)
     pointers = [TENSOR_MAPS if buffer is None else (buffer + 1) * SPACE for buffer in binary.buffers]
     symbols = _SHARED_MEMORY | dict(zip(code.parameters, pointers, strict=True))
+    buffers = [array.reshape(-1).view(np.uint8) for array in arrays]
+    with np.errstate(all="ignore"):
+        for index in rng.sample(range(programs), programs):
+            Program(buffers, binary.tensor_maps, late_loads).run(code, symbols, index, rng)
+
+
+def execute(binary, problem, tiles, arrays, *, late_loads):
+    """Calls the module's `run`, with the binary in place of its kernel."""
 
     def launch(*operands, out_type, grid, **_):
         operands = jax.tree.leaves(operands)
@@ -104,10 +114,7 @@ def execute(binary, problem, tiles, arrays, *, late_loads):
             (ref, array) for ref, array in zip(operands, inputs, strict=True) if isinstance(ref, jax.Ref)
         ]
         every = [*inputs, *jax.tree.leaves(outputs), *(array for _, array in in_place)]
-        buffers = [array.reshape(-1).view(np.uint8) for array in every]
-        with np.errstate(all="ignore"):
-            for index in rng.sample(range(*grid), *grid):
-                Program(buffers, binary.tensor_maps, late_loads).run(code, symbols, index, rng)
+        run_programs(binary, every, *grid, late_loads=late_loads)
         for ref, array in in_place:
             ref[...] = array
         return outputs

@@ -292,16 +292,29 @@ class _HopperWarp(Warp):
             yield _RUN_OTHERS_FIRST  # This gives the other warps a chance to overwrite an operand.
             self.wgmmas.wait(int(i.args[0]))
         elif i.op[1] == "mma_async":
-            sums, a, b, accumulate, *signs, transpose_a, transpose_b = i.args
-            assert self.active.all() and self.uniform(accumulate) and signs == ["1", "1"]
-            operands = (self.uniform(a, U64), transpose_a == "1"), (self.uniform(b, U64), transpose_b == "1")
-            work = functools.partial(self._multiply, sums, *operands, i.type)
+            sums, a, b, accumulate, sign_a, sign_b, *transposes = i.args
+            assert self.active.all() and self.uniform(accumulate) and sign_a == sign_b == "1"
+            if a.startswith("{"):
+                left = functools.partial(self._fragment, a, self.gather(a, U32), i.type)
+            else:
+                rows = self.index % 4 * 16 + np.arange(16)
+                left = functools.partial(
+                    self.program.matrix, self.uniform(a, U64), rows, transposes[0] == "1", i.type
+                )
+            work = functools.partial(
+                self._multiply, sums, left, (self.uniform(b, U64), transposes[-1] == "1"), i.type
+            )
             work() if self.program.late_loads else self.wgmmas.add(work)
 
-    def _multiply(self, sums, a, b, dtype):
+    def _fragment(self, vector, issued, dtype):
+        """This warp's `[16, 16]` of a left operand in registers, which wgmma may read at any time until it ends."""
+        assert (self.gather(vector, U32) == issued).all(), "an operand of a running wgmma has changed"
+        a = np.ascontiguousarray(issued.T).view(dtype).reshape(4, 8, 8).astype(np.float32)
+        return np.block([[a[0], a[2]], [a[1], a[3]]])
+
+    def _multiply(self, sums, left, b, dtype):
         """Computes this warp's 16 of the product's 64 rows."""
         register, lane = np.arange(len(names(sums))), LANES[:, None]
-        rows = self.program.matrix(a[0], self.index % 4 * 16 + np.arange(16), a[1], dtype)
-        product = rows @ self.program.matrix(b[0], np.arange(2 * len(register)), b[1], dtype).T
+        product = left() @ self.program.matrix(b[0], np.arange(2 * len(register)), b[1], dtype).T
         own = product[lane // 4 + register // 2 % 2 * 8, register // 4 * 8 + lane % 4 * 2 + register % 2]
         self.scatter(sums, self.gather(sums, TYPES["f32"]) + own)

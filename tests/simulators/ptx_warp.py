@@ -1,6 +1,7 @@
 """Runs one warp's PTX registers, branches and arithmetic in NumPy. Memory is modelled in `ptx_program`."""
 
 import dataclasses
+import functools
 import re
 
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ _ELEMENTWISE = {
     "cvta": lambda a: a,
     "div": lambda a, b: (a / b).astype(a.dtype),
     "ex2": np.exp2,
+    "lg2": np.log2,
     "neg": np.negative,
     "not": np.invert,
     "or": np.bitwise_or,
@@ -58,6 +60,7 @@ def split(text):
     return [part.strip() for part in re.findall(r"(?:\[[^\]]*\]|\{[^}]*\}|[^,])+", text) if part.strip()]
 
 
+@functools.cache
 def names(vector):
     return split(vector.strip("{} "))
 
@@ -215,6 +218,11 @@ class Warp:
         self.put(i.args[0], value << places if i.op[0] == "shl" else value >> places)
 
     do_shr = do_shl
+
+    def do_shf(self, i):
+        low, high, places = (source.astype(U64) for source in self.sources(i))
+        both, places = high << 32 | low, places % 32 if "wrap" in i.op else np.minimum(places, 32)
+        self.put(i.args[0], (both << places >> 32 if i.op[1] == "l" else both >> places).astype(U32))
 
     def do_bfe(self, i):
         bits, first, length = 8 * i.type.itemsize, int(i.args[2]), int(i.args[3])

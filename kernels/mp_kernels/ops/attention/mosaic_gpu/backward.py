@@ -218,9 +218,7 @@ def _dquery_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs
             total, excess, sums = carry
             key_block, is_partial = listed.at(step)
             block = Block(rows, key_block * tiles.block, tiles.block, is_partial)
-            more, more_excess, factors = _with_gradients(
-                own, blocks, block, stats, summarize
-            )
+            more, more_excess, factors = _with_gradients(own, blocks, block, stats, summarize)
             keys = _part_of(problem, blocks("key"), part)
             terms = (Term(x, lhs, keys) for x, lhs in zip(sums, own.products.lhs(*factors), strict=True))
             return total + more, excess + more_excess, own.products(*terms)

@@ -5,6 +5,8 @@ size is ragged. Whatever is applied to the scores becomes `[batch, heads, querie
 1 where it is broadcast.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +23,11 @@ def padded(x: jax.Array, sizes: dict[int, int], fill: float = 0) -> jax.Array:
     """Extends the given axes to the given sizes."""
     widths = [(0, sizes.get(axis, size) - size, 0) for axis, size in enumerate(x.shape)]
     return lax.pad(x, np.asarray(fill, x.dtype), widths) if any(map(any, widths)) else x
+
+
+def to_blocks(x: jax.Array, queries: int, keys: int, fill: float = 0) -> jax.Array:
+    """Pads an array that broadcasts to the scores, except along the axes that it is broadcast along."""
+    return padded(x, {axis: size for axis, size in ((2, queries), (3, keys)) if x.shape[axis] > 1}, fill)
 
 
 def as_rows(x: jax.Array, length: int, width: int) -> jax.Array:
@@ -51,23 +58,21 @@ def with_clipped_lengths(problem: AttentionProblem, args: Named) -> Named:
 def for_scores(problem: AttentionProblem, args: Named, queries: int, keys: int) -> Named:
     """All that the kernels apply to the scores, padded to this many queries and keys."""
 
-    def to_blocks(x: jax.Array) -> jax.Array:
-        return padded(x, {axis: size for axis, size in ((2, queries), (3, keys)) if x.shape[axis] > 1})
-
+    whole = functools.partial(to_blocks, queries=queries, keys=keys)
     arrays = {name: args[name] for name in ("query_lengths", "key_lengths") if name in args}
     for name in ("mask", "dropout_mask"):
         if name in args:
-            arrays[name] = _words(to_blocks(lax.collapse(args[name], 1, 3)))
+            arrays[name] = _words(whole(lax.collapse(args[name], 1, 3)))
     if "bias" in args:
         bias = lax.collapse(args["bias"], 1, 3)
         bias = bias if bias.dtype in (BF16, F16) else bias.astype(F32)
-        arrays |= {"bias": to_blocks(bias), "least_bias": to_blocks(_least_bias(problem, bias, args))}
+        arrays |= {"bias": whole(bias), "least_bias": whole(_least_bias(problem, bias, args))}
     if "key_segments" in args:
-        arrays["query_segments"] = to_blocks(args["query_segments"][:, None, :, None])
-        arrays["key_segments"] = to_blocks(args["key_segments"][:, None, None, :])
+        arrays["query_segments"] = whole(args["query_segments"][:, None, :, None])
+        arrays["key_segments"] = whole(args["key_segments"][:, None, None, :])
     if "sinks" in args:
         sinks = lax.collapse(args["sinks"], 1, 3).astype(F32)
-        arrays["sinks"] = to_blocks(sinks.reshape(*sinks.shape[:2], -1, 1))
+        arrays["sinks"] = whole(sinks.reshape(*sinks.shape[:2], -1, 1))
     return arrays
 
 

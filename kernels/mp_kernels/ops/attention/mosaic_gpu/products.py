@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from mp_kernels.core.arrays import F32
+from mp_kernels.ops.attention.mosaic_gpu.tiles import MMA_STRIP
 
 LAYOUT = plgpu.Layout.WGMMA
 
@@ -83,9 +84,10 @@ def _on_wgmma(terms: Sequence[Term]) -> list[jax.Array]:
 def _on_mma(term: Term) -> jax.Array:
     layouts: Any = plgpu.Layout
     sums = plgpu.layout_cast(jnp.zeros(_shape(term), F32), LAYOUT) if term.sums is None else term.sums
-    step = math.gcd(term.a.shape[1], 32)
+    step = math.gcd(term.a.shape[1], MMA_STRIP)
 
     def add_strip(index: jax.Array, sums: jax.Array) -> jax.Array:
+        # Without the barrier, the addresses of all strips would be computed first, and spill.
         depth = pl.ds(lax.optimization_barrier(index) * step, step)
         a = plgpu.load(term.a.at[:, depth], layout=layouts.MMA_LHS(term.a.dtype))  # type: ignore[call-arg]
         b = plgpu.load(term.b.at[depth, :], layout=layouts.MMA_RHS(term.b.dtype))  # type: ignore[call-arg]

@@ -17,7 +17,8 @@ _WIDEST_GRADIENT = 128
 _FEW_QUERIES = 32
 # A program's partial result is small beside the keys and values of a share of this length.
 _LEAST_KEYS_IN_SPLIT = 1024
-_WIDEST_STRIP = 64  # Shared memory is swizzled in rows of at most 128 bytes.
+MMA_STRIP = 32  # `mma` takes its operands from registers, which have room for this much of their depth.
+_WGMMA_STRIP = 64  # Shared memory is swizzled in rows of at most 128 bytes.
 _RESERVED_BYTES = 2 * KIB  # for barriers and alignment
 
 
@@ -97,14 +98,18 @@ def is_decoding(problem: AttentionProblem) -> bool:
 def _blocks(problem: AttentionProblem, tiles: AttentionTiles, rows: int, *names: str) -> dict[str, Buffer]:
     """Blocks with the keys' and the values' head size. A strip must divide the sides of every product."""
     return {
-        name: Buffer(rows, width, math.gcd(width // parts(problem), tiles.block, _WIDEST_STRIP if tiles.wgmma else 32))
+        name: Buffer(
+            rows,
+            width,
+            math.gcd(width // parts(problem), tiles.block, _WGMMA_STRIP if tiles.wgmma else MMA_STRIP),
+        )
         for name, width in zip(names, widths(problem), strict=False)
     }
 
 
 def _by_query(problem: AttentionProblem, tiles: AttentionTiles, *resident: str) -> Buffers:
     """The buffers of a kernel that keeps queries and streams keys. It has a left operand for each of `resident`."""
-    lhs = Buffer(ROWS, tiles.block, 32)
+    lhs = Buffer(ROWS, tiles.block, MMA_STRIP)
     return Buffers(
         tiles.consumers,
         _blocks(problem, tiles, ROWS, *resident),

@@ -19,7 +19,7 @@ from jax import lax
 from mp_kernels.backends.mosaic_gpu.common import divide
 from mp_kernels.core.arrays import ceil_div
 from mp_kernels.core.op import Named
-from mp_kernels.ops.attention.mosaic_gpu.operands import WORD, padded
+from mp_kernels.ops.attention.mosaic_gpu.operands import WORD, to_blocks
 from mp_kernels.ops.attention.problem import AttentionProblem
 
 SKIPPED, VISIBLE, PARTLY_VISIBLE = range(3)
@@ -48,16 +48,18 @@ def block_kinds(
         words = for_scores["mask"].swapaxes(2, 3)
         some &= _by_block(jnp.any, words != 0, rows, columns // WORD)
         every &= _by_block(jnp.all, words == -1, rows, columns // WORD)
+    is_low = None
     if "bias" in args:
-        some &= ~_by_block(jnp.all, for_scores["bias"].astype(np.float32) <= _HIDING_BIAS, rows, columns)
+        is_hiding, is_low = _judge_bias(problem, args["bias"])
+        some &= ~_by_block(jnp.all, to_blocks(is_hiding[:, 0], *size, fill=True), rows, columns)
     if "key_segments" in args:
         (low, high, bits), (key_low, key_high, key_bits) = (
             _segment_summary(for_scores[name], rows, columns) for name in ("query_segments", "key_segments")
         )
         some &= (low <= key_high) & (key_low <= high) & (bits & key_bits != 0)
         every &= (low == key_high) & (key_low == high)
-    keyless = _may_have_no_key(problem, args)
-    keyless = _by_block(jnp.any, padded(keyless, {2: size[0]}), rows, 1)
+    keyless = _may_have_no_key(problem, args, is_low)
+    keyless = _by_block(jnp.any, to_blocks(keyless, *size), rows, 1)
     is_visited = (some | keyless) & (top < queries) & (left < keys)
     return jnp.where(is_visited, jnp.where(every, VISIBLE, PARTLY_VISIBLE), SKIPPED).astype(np.int32)
 
@@ -83,7 +85,18 @@ def _segment_summary(ids: jax.Array, rows: int, columns: int) -> list[jax.Array]
     return [_by_block(reduce, x, rows, columns) for reduce, x in reductions]
 
 
-def _may_have_no_key(problem: AttentionProblem, args: Named) -> jax.Array:
+def _judge_bias(problem: AttentionProblem, bias: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Where the bias hides a key from all heads, and where in any head it may lose to a masked or hidden key.
+
+    Taking the heads together means that a large bias is read only once for all the tables.
+    """
+    bias = bias.astype(np.float32)
+    tests = bias <= _HIDING_BIAS, bias <= max(problem.replaced_score, _HIDING_BIAS) / 2
+    is_hiding, is_low = lax.reduce(tests, (True, False), lambda a, b: (a[0] & b[0], a[1] | b[1]), (1, 2))
+    return is_hiding[:, None, None], is_low[:, None, None]
+
+
+def _may_have_no_key(problem: AttentionProblem, args: Named, is_low: jax.Array | None) -> jax.Array:
     """Which real rows may lack a key that outweighs the masked ones, as `[batch or 1, heads or 1, queries, 1]`."""
     positions = jnp.arange(problem.queries, dtype=np.int32)
     rows = positions.reshape(1, 1, -1, 1)
@@ -93,10 +106,8 @@ def _may_have_no_key(problem: AttentionProblem, args: Named) -> jax.Array:
     if not problem.has_bias_or_mask and problem.shares_segments:
         return (rows >= keys) & (rows < queries)  # Every other query sees the key at its own position.
     rules = [] if (allowed := problem.allowed(args, positions)) is None else [allowed]
-    if "bias" in args:
-        # Judging all heads together spares a pass over the whole of the scores' shape.
-        is_low = args["bias"].astype(np.float32) <= max(problem.replaced_score, _HIDING_BIAS) / 2
-        rules.append(~is_low.any((1, 2), keepdims=True))
+    if is_low is not None:
+        rules.append(~is_low)
     has_key = functools.reduce(jnp.logical_and, rules).any(-1, keepdims=True)
     return ~lax.collapse(has_key, 1, 3) & (rows < queries)
 
