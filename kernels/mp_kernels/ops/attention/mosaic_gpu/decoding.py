@@ -52,6 +52,8 @@ def with_heads_as_rows(
         shares_segments=False,
     )
     results = attend(one_head, folded)
+    # The queries beyond their length were computed like the others, and may have given NaN.
     y = results["y"].reshape(batch, repeats, queries, groups, -1).transpose(0, 2, 3, 1, 4)
-    logsumexp = results["logsumexp"].reshape(batch, groups, repeats, queries)
-    return {"y": zero_beyond(y, args.get("query_lengths")), "logsumexp": logsumexp}
+    logsumexp = results["logsumexp"].reshape(batch, groups, repeats, queries).transpose(0, 3, 1, 2)
+    y, logsumexp = (zero_beyond(x, args.get("query_lengths")) for x in (y, logsumexp))
+    return {"y": y, "logsumexp": logsumexp.transpose(0, 2, 3, 1)}

@@ -66,7 +66,7 @@ class Units:
         return jnp.exp2(difference * (self.unit * _LOG2_E))
 
     def from_natural(self, x: jax.Array) -> jax.Array:
-        return x if self.unit == 1 else jnp.maximum(x * (1 / self.unit), self.replaced)
+        return x if self.unit == 1 else lax.select(x > self.replaced * self.unit, x * (1 / self.unit), x)
 
     def to_natural(self, x: jax.Array) -> jax.Array:
         return x if self.unit == 1 else lax.select(x > self.replaced, x * self.unit, x)

@@ -145,9 +145,10 @@ def _fewest_stages(problem: AttentionProblem, tiles: AttentionTiles) -> int:
 
 def _largest_block(problem: AttentionProblem, wgmma: bool) -> int:
     """The most keys whose scores fit in registers beside the accumulators."""
-    if problem.gradients:
-        return 64 if max(widths(problem)) <= 64 else 32
     has_extras = problem.bias_shape is not None or problem.softcap is not None
+    if problem.gradients:
+        is_light = wgmma and not has_extras and problem.dropout_shape is None
+        return 64 if max(widths(problem)) <= 64 or is_light else 32
     if widths(problem)[1] > 128:
         return 32 if has_extras or not wgmma else 64
     return 64 if has_extras or not wgmma or problem.keys <= 64 else LARGEST_BLOCK
