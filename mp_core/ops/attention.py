@@ -70,12 +70,12 @@ def dot_product_attention(
             their values have no effect, even if they are NaN. A sequence without keys gives zeros.
         local_window_size: How many keys before and after its own position a query attends to: a pair, or one
             number for both.
-        segment_ids: Integers `[batch, length]`, or a pair of such arrays for the queries and the keys. A query
-            attends only to keys with its own id. The ids need not be sorted.
+        segment_ids: Integers `[batch, length]`, or a pair of such arrays for the queries and the keys. A
+            query attends only to keys with its own id. The ids need not be sorted.
         softcap: A positive number `c`, which replaces the scaled scores with `c * tanh(scores / c)`.
-        sinks: `[heads]`. Each is one more logit in the softmax of all its head's rows, and has a value of zero.
-        dropout_mask: Booleans that broadcast to `[batch, heads, queries, keys]`, and are True where a weight is
-            kept.
+        sinks: `[heads]`. Each is one more logit in every softmax of its head, and has a value of zero.
+        dropout_mask: Booleans that broadcast to `[batch, heads, queries, keys]`, and are True where a weight
+            is kept.
         dropout_rate: The rate that `dropout_mask` was drawn with. Kept weights are divided by
             `1 - dropout_rate`.
         policy: The policy for this call. The default is `current_policy()`.
@@ -294,7 +294,8 @@ def _sinks(value: Any, heads: int) -> jax.Array:
     sinks = arguments.floating_array(_NAME, "sinks", value)
     if sinks.shape != (heads,):
         raise ValueError(
-            f"{_NAME}: sinks must have one logit for each query head, ({heads},), but it is {describe(sinks)}."
+            f"{_NAME}: sinks must have one logit for each query head, ({heads},), but it is "
+            f"{describe(sinks)}."
         )
     return sinks
 
@@ -303,8 +304,8 @@ def _segments(value: Any, batch: int, queries: int, keys: int, has_batch_axis: b
     is_pair = isinstance(value, tuple | list)
     if is_pair and len(value) != 2:
         raise ValueError(
-            f"{_NAME}: segment_ids must be an array or a pair of arrays, but it is a {type(value).__name__} of "
-            f"length {len(value)}."
+            f"{_NAME}: segment_ids must be an array or a pair of arrays, but it is a {type(value).__name__} "
+            f"of length {len(value)}."
         )
     both = [arguments.integer_array(_NAME, "segment_ids", ids) for ids in (value if is_pair else [value] * 2)]
     for ids, length, side in zip(both, (queries, keys), ("queries", "keys"), strict=True):

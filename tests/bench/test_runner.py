@@ -351,8 +351,8 @@ def test_every_full_size_case_gets_its_kernels_on_an_h100(listing):
     pairs = [
         (name, workload, backend)
         for name, entry in families.collect(listing, False).items()
-        if not entry.missing and (workload := entry.build()).per_backend
-        for backend in backends.native_backends("h100")
+        if not entry.missing and (workload := entry.build())
+        for backend in (backends.native_backends("h100") if workload.per_backend else workload.backends)
     ]
     assert pairs
     for name, workload, backend in pairs:

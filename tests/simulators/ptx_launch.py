@@ -93,7 +93,7 @@ def build_launch(function, types, target):
 
 
 def run_programs(binary, arrays, programs, *, late_loads):
-    """Runs the programs in random order. `arrays` holds the operands, and then the results, which are written."""
+    """Runs the programs in random order. `arrays` holds the operands, and then the results to write."""
     code, rng = parse(binary.ptx), random.Random(late_loads)
     pointers = [TENSOR_MAPS if buffer is None else (buffer + 1) * SPACE for buffer in binary.buffers]
     symbols = _SHARED_MEMORY | dict(zip(code.parameters, pointers, strict=True))

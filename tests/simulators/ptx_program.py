@@ -307,7 +307,7 @@ class _HopperWarp(Warp):
             work() if self.program.late_loads else self.wgmmas.add(work)
 
     def _fragment(self, vector, issued, dtype):
-        """This warp's `[16, 16]` of a left operand in registers, which wgmma may read at any time until it ends."""
+        """This warp's `[16, 16]` of a left operand in registers, which wgmma may read until it ends."""
         assert (self.gather(vector, U32) == issued).all(), "an operand of a running wgmma has changed"
         a = np.ascontiguousarray(issued.T).view(dtype).reshape(4, 8, 8).astype(np.float32)
         return np.block([[a[0], a[2]], [a[1], a[3]]])

@@ -1,4 +1,4 @@
-"""Runs `dot_product_attention` on our GPU kernels, in JAX's interpreter or on the PTX model, and draws cases."""
+"""Runs attention on our GPU kernels, in JAX's interpreter or on the PTX model, and draws cases."""
 
 import contextlib
 import dataclasses
@@ -22,7 +22,7 @@ OPTIONS = ("causal", "window", "lengths", "segments", "mask", "bias", "softcap",
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """Sizes and options. The seed decides their values, and the axes that a bias or a mask is broadcast along."""
+    """Sizes and options. The seed decides their values, and the axes of a bias or a mask."""
 
     queries: int
     keys: int

@@ -54,6 +54,23 @@ class Kernels(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
+class Shortcut:
+    """A simpler problem with the same results, for operands that meet a condition at run time.
+
+    Attributes:
+        backend: The backend that gets the simpler problem, if it takes it.
+        condition: The condition in words, for `explain`.
+        convert: Given the arrays of a launch, returns whether they meet the condition, and the arrays of the
+            simpler problem.
+    """
+
+    backend: str
+    problem: Problem
+    condition: str
+    convert: Callable[..., tuple[jax.Array, Sequence[jax.Array]]]
+
+
+@dataclasses.dataclass(frozen=True)
 class Family:
     """The kernels of a group of ops.
 
@@ -63,6 +80,7 @@ class Family:
             it has no timing, best first. List a kernel only where it reduces memory traffic or launches.
         auto_refusal: Given a backend and a problem that it can take, returns why `auto` must not choose it,
             or None. Users can still ask for that backend.
+        shortcut: Given a problem, returns a `Shortcut` that `auto` puts in front of its kernel, or None.
         dtype_refusal: Given a problem and the dtypes that a backend has, returns any further restriction.
         tuning_operands: Given the operands' types by name and a random generator, returns values for the
             operands whose range matters, such as indices. `autotune` fills the others with random numbers.
@@ -72,6 +90,7 @@ class Family:
     modules: Mapping[str, str]
     defaults: Callable[[str, Any, Chip], Sequence[str]] = lambda op_name, problem, chip: ()
     auto_refusal: Callable[[str, Any], str | None] = lambda backend, problem: None
+    shortcut: Callable[[Any], Shortcut | None] = lambda problem: None
     dtype_refusal: Callable[[Any, Sequence[np.dtype]], Refusal | None] = lambda problem, dtypes: None
     tuning_operands: Callable[[Mapping[str, Any], np.random.Generator], Mapping[str, np.ndarray]] = (
         lambda avals, generator: {}

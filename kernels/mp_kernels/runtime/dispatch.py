@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -63,6 +64,7 @@ class Choice:
     problem: Any = None
     tiles: Any = None
     leaves: tuple[str, ...] = ()  # For a pytree op, the leaves that the kernel accepted.
+    otherwise: "Choice | None" = None  # If this is the family's shortcut, the choice for all other operands.
 
 
 def choose(op: Op, avals: Avals, request: Request, site: Site) -> Choice:
@@ -77,7 +79,7 @@ def choose(op: Op, avals: Avals, request: Request, site: Site) -> Choice:
     # that has none in the named one. If an op's own `backend=` names that, `check_at_call` has raised.
     lacks_kernel = request.backend not in op.family.modules
     if request.backend == "auto" or (lacks_kernel and BACKENDS[request.backend].is_pallas):
-        return _choose_auto(op, avals, site)
+        return _with_shortcut(op.family, _choose_auto(op, avals, site), site)
     outcome = _try_backend(op, avals, request, site, "asked for")
     if isinstance(outcome, Choice):
         return outcome
@@ -102,9 +104,22 @@ def check_at_call(op: Op, avals: Avals, request: Request) -> None:
 def run(op: Op, choice: Choice, request: Request, args: Named) -> Named:
     """Traces the chosen kernel."""
     assert isinstance(op, KernelOp | TreeOp)
-    kernels = op.family.kernels(choice.backend)
-    launch = functools.partial(kernels.run, choice.problem, choice.tiles, interpret=request.interpret)
+    launch = functools.partial(_launch, op.family, choice, request.interpret)
     return op.in_kernel(launch, choice.leaves, args) if isinstance(op, TreeOp) else op.in_kernel(launch, args)
+
+
+def _launch(family: Family, choice: Choice, interpret: bool, *arrays: jax.Array) -> Sequence[jax.Array]:
+    kernel = functools.partial(
+        family.kernels(choice.backend).run, choice.problem, choice.tiles, interpret=interpret
+    )
+    if (general := choice.otherwise) is None:
+        return kernel(*arrays)
+    shortcut = family.shortcut(general.problem)
+    assert shortcut is not None
+    applies, simpler = shortcut.convert(*arrays)
+    return jax.lax.cond(
+        applies, lambda: list(kernel(*simpler)), lambda: list(_launch(family, general, interpret, *arrays))
+    )
 
 
 def whole_problem(op: KernelOp | TreeOp, avals: Avals) -> Problem:
@@ -151,6 +166,22 @@ def _choose_auto(op: KernelOp | TreeOp, avals: Avals, site: Site) -> Choice:
         else:
             return outcome
     return Choice("jnp", "; ".join(reasons) or f"untuned, and XLA's own code is as good on {chip.name}")
+
+
+def _with_shortcut(family: Family, choice: Choice, site: Site) -> Choice:
+    if choice.backend == "jnp" or (shortcut := family.shortcut(choice.problem)) is None:
+        return choice
+    backend, chip, problem = BACKENDS[shortcut.backend], site.chip, shortcut.problem
+    if (
+        backend.chip_refusal(chip)
+        or backend.version_refusal()
+        or _mesh_refusal(backend, Request(), site)
+        or _problem_refusal(family, backend, chip, site.auto_devices or 1, problem)
+    ):
+        return choice
+    reason = f"if {shortcut.condition} at run time, and otherwise {choice.backend}: {choice.reason}"
+    tiles = family.kernels(backend.name).candidates(problem, chip)[0]
+    return Choice(backend.name, reason, problem, tiles, otherwise=choice)
 
 
 def _try_backend(

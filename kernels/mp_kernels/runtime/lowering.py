@@ -61,7 +61,8 @@ def lower(
         if narrow:
             placement, choice = decide(dataclasses.replace(request, backend=choice.backend))
 
-    runner = _OnDevice(inheriting, request, choice.backend, chip, devices)
+    # Only `auto` puts a shortcut in front of a kernel.
+    runner = _OnDevice(inheriting, request, "auto" if choice.otherwise else choice.backend, chip, devices)
 
     def traced(*args: jax.Array) -> Arrays:
         results = _apply(op, runner, placement, choice, dict(zip(labels.operands, args, strict=True)))

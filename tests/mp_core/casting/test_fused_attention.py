@@ -169,7 +169,8 @@ def test_left_padding_that_ties_with_the_causal_mask(fill):
 def test_cudnn_does_not_get_a_mask_that_the_bias_may_tie_with():
     def backend(fill):
         fast = mp.autocast(lambda x, b: attention(x, x, x, lambda s: jnp.where(MASK, s + b, fill)), "c=bf16")
-        return mp.explain(fast, np.ones((4, 4, 4, 8), np.float32), BIAS, target="h100").rows[0].backend
+        with mp.use_backend("cudnn"):
+            return mp.explain(fast, np.ones((4, 4, 4, 8), np.float32), BIAS, target="h100").rows[0].backend
 
     assert (backend(-1e9), backend(LOWEST)) == ("jnp", "cudnn")
 

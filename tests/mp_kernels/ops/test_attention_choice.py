@@ -8,17 +8,22 @@ import numpy as np
 import pytest
 
 import mp_core as mp
+from mp_kernels import compat
 from mp_kernels.core import chips
 from mp_kernels.core.chips import CHIPS, KIB
 from mp_kernels.ops.attention.family import FAMILY
+from mp_kernels.ops.attention.reference import InJnp
 from mp_kernels.runtime.tuning import cache, search
+from tests.mp_kernels.ops.test_cudnn import model_of_cudnn
 from tests.support import attention
 from tests.support.backends import BF16, F16, needs_mosaic_gpu
+from tests.support.slow import slow_except
 from tests.support.toolchain import GPUS
 
 pytestmark = needs_mosaic_gpu
 
 NATIVE = ("plain", "causal", "causal window", "window to the left", "lengths", "an empty sequence")
+ON_CUDNN = (*NATIVE, "fully masked rows")  # The mask of the last is one of the keys alone.
 
 
 def rows(options, target="h100", dtype=BF16, **sizes):
@@ -33,10 +38,68 @@ def backends(*args, **kwargs):
 @pytest.mark.parametrize("target", GPUS)
 def test_cudnn_keeps_what_it_does_natively_and_our_kernels_get_the_rest(target):
     for name, options in (attention.OPTIONS | attention.FURTHER_OPTIONS).items():
-        assert backends(options, target) == ["cudnn" if name in NATIVE else "mosaic_gpu"] * 2, name
+        found = rows(options, target)
+        assert [row.backend for row in found] == ["cudnn" if name in ON_CUDNN else "mosaic_gpu"] * 2, name
+        assert all(("otherwise mosaic_gpu" in row.reason) == (name == "fully masked rows") for row in found)
     for sizes in ({"value_dim": 24}, {"head_dim": 20}, {"queries": 1}):
         assert backends({}, target, **sizes) == ["mosaic_gpu"] * 2, sizes
     assert backends({"mask": np.tri(10, 12, dtype=bool)}, target, F16) == ["mosaic_gpu"] * 2
+
+
+def test_a_few_queries_against_a_padded_cache_go_to_our_kernels():
+    for options in ({"key_value_seq_lengths": np.int32([5, 9])}, {"mask": np.arange(1024) < 9}):
+        assert backends(options, queries=32, keys=1024) == ["mosaic_gpu"] * 2
+        assert backends(options, queries=33, keys=1024) == ["cudnn"] * 2
+
+
+def test_a_named_backend_gets_every_padding_mask():
+    for backend in ("cudnn", "mosaic_gpu"):
+        with mp.use_backend(backend):
+            found = rows({"mask": np.arange(12) < 9})
+        assert [(row.backend, "otherwise" in row.reason) for row in found] == [(backend, False)] * 2
+
+
+def in_jnp(problem, tiles, *arrays, interpret):
+    form, args = InJnp(problem, None), dict(zip(problem.operands, arrays, strict=True))
+    results = form.backward(args) if problem.gradients else form.forward(args)
+    return [x.astype(np.float32 if name == "logsumexp" else problem.dtype) for name, x in results.items()]
+
+
+@pytest.mark.parametrize("dtype", [BF16, pytest.param(F16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("ours", slow_except(["in jnp", "interpreted"], "in jnp"))
+def test_the_values_of_a_padding_mask_decide_which_kernel_runs(ours, dtype, monkeypatch):
+    kernels, ran = FAMILY.kernels("mosaic_gpu"), []
+    run = in_jnp if ours == "in jnp" else kernels.run
+
+    def reporting(name, function, **changes):
+        def call(*args, **options):
+            jax.debug.callback(lambda: ran.append(name))
+            return function(*args, **options | changes)
+
+        return call
+
+    monkeypatch.setattr(kernels, "run", reporting("mosaic_gpu", run, interpret=True))
+    monkeypatch.setattr(compat, "cudnn_attention", reporting("cudnn", model_of_cudnn))
+    monkeypatch.setattr(chips, "identify", lambda *_: CHIPS["h100"])
+    args, positions = attention.operands(dtype), np.arange(attention.KEYS)
+
+    @jax.jit
+    def step(mask):
+        return attention.both_passes(mp.dot_product_attention, {"mask": mask, "is_causal": True})(*args)
+
+    second_sequences = [
+        ("cudnn", positions >= 0),
+        ("cudnn", positions < 1),
+        ("mosaic_gpu", positions < 0),
+        ("mosaic_gpu", positions > 2),
+        ("mosaic_gpu", positions != 4),
+    ]
+    for backend, second in second_sequences:
+        mask = np.stack([positions < 7, second])[:, None, None]
+        ran.clear()
+        attention.assert_right(step(mask), args, {"mask": mask, "is_causal": True})
+        jax.effects_barrier()
+        assert ran == [backend] * 2
 
 
 def test_explain_shows_the_padding():

@@ -17,6 +17,7 @@ from bench.ops import catalogue, timing
 from bench.ops.measure import Prepared
 from bench.ops.programs import Programs
 from mp_kernels import compat
+from mp_kernels.backends.table import BACKENDS
 from mp_kernels.core import chips
 from mp_kernels.core.chips import CHIPS
 from mp_kernels.ops.attention.centering import centered
@@ -66,6 +67,12 @@ def model_of_cudnn(
         dscores += 0 * jnp.exp(-logsumexp[..., None])
     dquery = result(jnp.einsum("bhts,bshd->bthd", dscores, k) * scale, real_rows)
     return dquery, for_keys(dscores * scale, q), for_keys(weights, dy)
+
+
+@pytest.fixture(autouse=True)
+def without_our_kernels(monkeypatch):
+    """As on an old JAX, where `auto` gives cuDNN all that it can take, and the rest to jnp."""
+    monkeypatch.setitem(BACKENDS, "mosaic_gpu", dataclasses.replace(BACKENDS["mosaic_gpu"], least_jax=(99,)))
 
 
 @pytest.fixture
@@ -197,8 +204,11 @@ def test_second_derivatives_with_centered_keys():
 
 @pytest.mark.parametrize("name", slow_except(attention_limits.CASES, "low_scores", "large_masked_key"))
 def test_the_hard_inputs_of_the_chip_checks(name, calls, tmp_path):
-    case = catalogue.as_case(name, attention_limits.CASES[name](small=True), [], is_check=True)
-    assert Prepared(case, Programs(tmp_path), timing.one_call).measure("auto", 0).status == "ok"
+    workload = attention_limits.CASES[name](small=True)
+    case = catalogue.as_case(name, workload, [], is_check=True)
+    assert list(case.implementations) == ["auto", *["cudnn"] * ("cudnn" in workload.backends)]
+    for backend in case.implementations:
+        assert Prepared(case, Programs(tmp_path), timing.one_call).measure(backend, 0).status == "ok"
     assert bool(calls) == (name != "large_later_key")
 
 
@@ -215,7 +225,7 @@ def test_the_custom_calls_are_those_of_jax_nn(name, monkeypatch):
         text = lower_for(CHIPS["h100"], with_gradients(function), *attention.operands(BF16))
         return sorted(re.findall(r"custom_call @\"?(__cudnn[$\w]+)\"?\(.*?\) (.*) loc", text))
 
-    ours = calls(functools.partial(mp.dot_product_attention, **options))
+    ours = calls(functools.partial(mp.dot_product_attention, backend="cudnn", **options))
     assert len(ours) == 2
     assert ours == calls(functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **theirs))
 
@@ -228,7 +238,7 @@ def test_the_custom_calls_are_those_of_jax_nn(name, monkeypatch):
         ("a100", {"head_dim": 256}, {}, "at most 128"),
         ("h100", {"queries": 77}, {"mask": np.ones(12, bool)}, "even sequence lengths"),
         ("h100", {}, {"local_window_size": 2}, "only if it is causal"),
-        ("v5e", {}, {}, "v5e"),
+        ("h100", {}, {"softcap": 3.0}, "does not take a soft cap"),
     ],
 )
 def test_what_cudnn_refuses_runs_in_jnp(target, sizes, options, reason):
@@ -323,8 +333,8 @@ def test_the_versions_of_cudnn(version, capability, reason, monkeypatch):
     assert used == "cudnn" if reason is None else (used == "jnp" and reason in said)
 
 
-@pytest.mark.parametrize(("scope", "backend"), [("auto", "cudnn"), ("mosaic_gpu", "cudnn"), ("jnp", "jnp")])
-def test_a_pallas_scope_leaves_attention_on_cudnn(scope, backend):
+@pytest.mark.parametrize(("scope", "backend"), [("auto", "cudnn"), ("triton", "cudnn"), ("jnp", "jnp")])
+def test_a_scope_whose_backend_has_no_attention_leaves_attention_on_cudnn(scope, backend):
     with mp.use_backend(scope):
         report = mp.explain(with_gradients(mp.dot_product_attention), *attention.operands(F16), target="b200")
     assert [row.backend for row in report.rows] == [backend] * 2
@@ -338,7 +348,7 @@ def case(variant, length, backend="auto"):
 @on_gpus
 @pytest.mark.parametrize("variant", ["window", "lengths", "masked"])
 def test_both_passes_compile_to_cudnn(target, variant):
-    assert sum("fmha" in step.target for step in compiled(target, case, variant, 1024).steps) == 2
+    assert sum("fmha" in step.target for step in compiled(target, case, variant, 1024, "cudnn").steps) == 2
 
 
 def hard_case(name):
@@ -349,9 +359,11 @@ def hard_case(name):
 @on("h100")
 @pytest.mark.slow
 @pytest.mark.parametrize("name", attention_limits.CASES)
-def test_which_hard_inputs_compile_to_cudnn(target, name):
-    calls = sum("fmha" in step.target for step in compiled(target, hard_case, name).steps)
-    assert calls == (0 if name in ("large_later_key", "too_many_sequences", "too_large_bias") else 2)
+def test_the_hard_inputs_compile_to_cudnn_or_to_our_kernels(target, name):
+    report = compiled(target, hard_case, name)
+    is_native = name in ("large_masked_key", "offsets", "most_sequences")
+    assert report.hlo.count('custom_call_target="__cudnn$fmha') == 2 * is_native
+    assert is_native or report.pallas_launches == 3
 
 
 @on("h100")

@@ -90,6 +90,36 @@ def test_attention_runs_on_shards_and_gathers_nothing(layout, launched):
     assert moved["all-gather"] <= (2 * args[2].size if keys == P() else 0)
 
 
+@needs_mosaic_gpu
+@pytest.mark.parametrize("layout", slow_except(list(ATTENTION)[:3], "one key head"))
+def test_the_further_operands_of_attention_are_split_with_the_queries(layout, launched):
+    key_heads, queries, keys, shard = ATTENTION[layout]
+    batch, _, heads = (*queries, None, None)[:3]
+    args = attention.operands(BF16, batch=4, queries=8, keys=8, key_heads=key_heads, value_dim=8)
+    arrays = {
+        "segment_ids": (np.int32(attention.coins(0, (4, 8), 0.5)), P(batch)),
+        "dropout_mask": (attention.coins(1, (4, 4, 8, 8), 0.75), P(batch, heads)),
+        "mask": (attention.coins(2, (8, 8), 0.9), P()),
+        "sinks": (normal(3, 4, F32), P(heads)),
+    }
+    given, specs = ({name: pair[i] for name, pair in arrays.items()} for i in range(2))
+    static = {"softcap": 2.0, "dropout_rate": 0.25}
+
+    def step(given, *args):
+        return attention.both_passes(mp.dot_product_attention, static | given)(*args)
+
+    out_specs = {"y": queries, "query": queries, "key": keys, "value": keys, "sinks": P(heads)}
+    results, moved, _ = run(
+        make_mesh(AUTO), step, (given, *args), (specs, queries, queries, keys, keys), out_specs
+    )
+    assert [shape for _, shape in launched] == [(*shard, 16)] * 2 and set(moved) == {"all-reduce"}
+    exact = attention.all_results(*args, **static | given)
+    # As above, the parts of a shared key head's gradient are rounded before they are added.
+    bound = BOUNDS["bfloat16"] * (1 if queries == keys else 2**0.5)
+    for name, actual in results.items():
+        assert_accurate(actual, exact[name], bound=bound, terms=exact.get(f"terms of {name}"))
+
+
 NORMS = {
     "add_rms_norm": lambda x, scale: mp.add_rms_norm(x, x * x, scale)[0],
     "layer_norm": lambda x, scale: mp.layer_norm(x + 3, scale, scale),

@@ -8,7 +8,7 @@ import pytest
 
 import mp_core as mp
 from bench.compile.targets import target_mesh
-from tests.support import gpu_checks
+from tests.support import attention, gpu_checks
 from tests.support.backends import BF16, F32, GPU_BACKEND, kernels_in
 from tests.support.meshes import COLLECTIVE
 from tests.support.toolchain import MIB, Case, compiled, on, on_gpus, shaped
@@ -111,8 +111,9 @@ def test_every_op_compiles_on_two_auto_axes_and_only_weights_are_gathered(target
         "linear",
         "linear_cross_entropy_bwd",
         "layer_norm",
+        "dot_product_attention_bwd",
     }
-    assert report.hlo.count('custom_call_target="__cudnn$fmha') == 2
+    assert report.hlo.count('custom_call_target="__cudnn$fmha') == (2 if backend == "auto" else 0)
     gathered = [shapes for shapes, kind in COLLECTIVE.findall(report.hlo) if kind == "all-gather"]
     # Matrices are gathered in the compute dtype. An activation has three axes, or a row for each token.
     assert gathered and not re.search(r"f32\[\d+,|\[\d+,\d+,|\[(512|1024|2048),", " ".join(gathered))
@@ -142,6 +143,41 @@ def test_the_kernels_of_ragged_dot_compile_on_two_auto_axes(target, layout):
     gpu_checks.assert_no_spills(report)
     if layout == "columns and contraction":
         assert {kind for _, kind in COLLECTIVE.findall(report.hlo)} == {"all-reduce"}
+
+
+def attention_on_two_axes(is_padding_alone):
+    mesh = jax.sharding.AbstractMesh((2, 2), ("data", "model"))
+
+    def split(shape, dtype, *spec):
+        return shaped(shape, dtype).update(sharding=jax.NamedSharding(mesh, jax.P(*spec)))
+
+    arrays, static = {"mask": split((4, 1, 1, 256), bool, "data")}, {"is_causal": True}
+    if not is_padding_alone:
+        static |= {"softcap": 30.0, "dropout_rate": 0.1}
+        arrays |= {
+            "bias": split((8, 256, 256), F32, "model"),
+            "sinks": split((8,), F32, "model"),
+            "segment_ids": split((4, 256), jnp.int32, "data"),
+            "dropout_mask": split((4, 8, 256, 256), bool, "data", "model"),
+        }
+
+    def step(arrays, *args):
+        return attention.both_passes(mp.dot_product_attention, static | arrays)(*args)
+
+    args = (split((4, 256, heads, 64), BF16, "data", None, "model") for heads in (8, 8, 2, 2))
+    return Case(step, (arrays, *args), mesh=dict(mesh.shape), inspect="none")
+
+
+@on("h100")
+@pytest.mark.slow
+@pytest.mark.parametrize("is_padding_alone", [False, True])
+def test_our_attention_compiles_on_two_auto_axes_and_gathers_nothing(target, is_padding_alone):
+    report = compiled(target, attention_on_two_axes, is_padding_alone)
+    assert report.hlo.count('custom_call_target="mosaic_gpu') == (3 if is_padding_alone else 4)
+    assert report.hlo.count('custom_call_target="__cudnn$fmha') == 2 * is_padding_alone
+    assert {kind for _, kind in COLLECTIVE.findall(report.hlo)} == (
+        set() if is_padding_alone else {"all-reduce"}
+    )
 
 
 def product_on_four_devices(*spec):

@@ -66,7 +66,8 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
         }
         sums = {name: Reduction.SUM for name in results if name != "centered_key"}
         # The keys do not depend on the queries, so the query heads that share a key head can be split.
-        sources = {"centered_key": tuple(name for name in operands if name != "query")}
+        unused = "query", "sinks", "dropout_mask", "query_segments"
+        sources = {"centered_key": tuple(name for name in operands if name not in unused)}
         return Labels(operands, results, sums, unsplittable=("t", "s", "h", "v"), sources=sources)
 
     def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:

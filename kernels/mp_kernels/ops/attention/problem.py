@@ -14,6 +14,8 @@ from mp_kernels.core.op import Named
 ERASES_SCORES = -(2.0**28)
 # The score of a masked key, as in `jax.nn`. It is finite, so a fully masked row attends to every key.
 MASKED_SCORE = float(np.float32(-0.7 * float(np.finfo(np.float32).max)))
+# Up to this many queries count as decoding.
+FEW_QUERIES = 32
 # The lengths that apply to each array. The saved `y` is zero beyond them already.
 _LENGTHS = {
     **dict.fromkeys(("query", "dy", "dquery"), "query_lengths"),
@@ -83,7 +85,7 @@ class AttentionProblem(Problem):
 
     @property
     def replaced_score(self) -> float:
-        """The score that a kernel gives to a masked key. Unless the bias competes, it loses to any real one."""
+        """The score that a kernel gives a masked key. Unless the bias competes, it loses to any real one."""
         return self.masked_score if self.bias_may_mask else min(self.masked_score, MASKED_SCORE)
 
     def array_shapes(self) -> list[tuple[int, ...]]:

@@ -61,8 +61,8 @@ def tune(jobs: Sequence[tuple[Op, Avals]], device: Any) -> None:
 def _requests(op: KernelOp | TreeOp, avals: Avals, chip: chips.Chip) -> Iterator[Request]:
     backends = list(BACKENDS)
     if op.family.tunes_only_tiles:
-        default = dispatch.choose(op, avals, Request(), Site(chip)).backend
-        backends = [backend for backend in backends if backend == default]
+        default = dispatch.choose(op, avals, Request(), Site(chip))
+        backends = [backend for backend in backends if backend == (default.otherwise or default).backend]
     else:
         yield Request("jnp")
     for backend in backends:

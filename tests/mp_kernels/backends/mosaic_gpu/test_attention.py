@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 
 import mp_core as mp
+from bench.families import attention as family
 from bench.families import attention_limits
 from bench.ops import catalogue, timing
 from bench.ops.measure import Prepared
@@ -201,10 +202,20 @@ def test_keys_and_values_with_a_common_offset_cost_no_more_accuracy_than_in_jnp(
         assert error < 1.25 * jnp_error, name
 
 
+CHIP_CHECKS = {
+    name: functools.partial(build, small=True) for name, build in attention_limits.CASES.items()
+} | {
+    "everything": functools.partial(family.everything, "bf16", 72, 32, 16),
+    "everything in f16": functools.partial(family.everything, "f16", 72, 32, 32),
+    "decoding": functools.partial(family.decoding, 1, 200),
+    "packed": functools.partial(family.workload, "packed", 1, 136, 2, 1),
+}
+
+
 @slow
-@pytest.mark.parametrize("name", attention_limits.CASES)
-def test_the_hard_inputs_of_the_chip_checks(name, tmp_path):
-    workload = attention_limits.CASES[name](small=True)
+@pytest.mark.parametrize("name", CHIP_CHECKS)
+def test_the_chip_checks_at_small_sizes(name, tmp_path):
+    workload = CHIP_CHECKS[name]()
     case = catalogue.as_case(
         name, dataclasses.replace(workload, per_backend=True), ["mosaic_gpu"], True, True
     )

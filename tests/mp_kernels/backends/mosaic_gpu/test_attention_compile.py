@@ -1,4 +1,4 @@
-"""Compiles flash attention with the real compiler, and checks its machine code, its memory and its traffic."""
+"""Compiles flash attention with the real compiler, and checks its machine code, memory and traffic."""
 
 import functools
 from unittest import mock
@@ -126,7 +126,7 @@ def test_nothing_is_copied_or_expanded(target):
 
 def decoding(queries, keys):
     def attend(query, key, value, lengths):
-        return mp.dot_product_attention(query, key, value, key_value_seq_lengths=lengths, softcap=30.0)
+        return mp.dot_product_attention(query, key, value, key_value_seq_lengths=lengths)
 
     cache = shaped((4, keys, 8, 128), BF16)
     return Case(attend, (shaped((4, queries, 32, 128), BF16), cache, cache, shaped((4,), np.int32)))

@@ -22,10 +22,9 @@ from tests.simulators import ptx_launch
 from tests.support import flash_attention, oracles
 from tests.support.backends import F16, needs_mosaic_gpu
 from tests.support.flash_attention import OPTIONS, Case, as_on, both_passes, forward_pass
-from tests.support.slow import slow_except
 from tests.support.toolchain import GPUS, on, on_gpus
 
-pytestmark = needs_mosaic_gpu
+pytestmark = [needs_mosaic_gpu, pytest.mark.slow]
 
 CASES = {
     "everything": Case(70, 70, OPTIONS, repeats=2, value_dim=16, seed=3),
@@ -90,27 +89,24 @@ def check(build, target, case, passes=both_passes, edit=lambda ptx: ptx, **tiles
 
 
 @on_gpus
-@pytest.mark.parametrize("name", slow_except(CASES, "everything"))
+@pytest.mark.parametrize("name", CASES)
 def test_ptx_of_both_passes(build, target, name):
     check(build, target, CASES[name])
 
 
 @on_gpus
-@pytest.mark.slow
 def test_ptx_of_decoding(build, target):
     case = Case(3, 330, ("lengths", "mask", "sinks", "softcap"), batch=2, repeats=4, seed=1)
     check(build, target, case, forward_pass, splits=2)
 
 
 @on("h100", "a100")
-@pytest.mark.slow
 @pytest.mark.parametrize("tiles", [{"block": 32, "stages": 2}, {"consumers": 1, "stages": 1}], ids=str)
 def test_ptx_of_other_tiles(build, target, tiles):
     check(build, target, Case(130, 200, ("window", "bias"), head_dim=64), **tiles)
 
 
 @on_gpus
-@pytest.mark.slow
 @oracles.seeded(4)
 @given(case=flash_attention.cases(longest=140, widest=64))
 def test_ptx_of_any_case(build, target, case):
@@ -134,7 +130,6 @@ FAULTS = {
 
 
 @on(*FAULTS)
-@pytest.mark.slow
 @pytest.mark.parametrize("fault", range(2))
 def test_ptx_with_a_missing_wait_is_caught(build, target, fault):
     with pytest.raises(Exception, match=r"error \S+ > |a running wgmma|outlives its program"):

@@ -6,8 +6,8 @@ gradient differ from run to run.
 The gradient of a row's scores is `weights * (dweights - mean)`, where `mean` is the weighted mean of
 `dweights`. The forward pass gives only estimates of both: `exp(scores - logsumexp)` is off if the scores are
 large, and `sum(dy * y)` has the rounding error of `y`, which a common offset of the keys would magnify. The
-queries' kernel sees whole rows, so it measures both errors, corrects its own result, and passes the true values
-on to the other two.
+queries' kernel sees whole rows, so it measures both errors, corrects its own result, and passes the true
+values on to the other two.
 """
 
 import math
@@ -122,7 +122,7 @@ def run(problem: AttentionProblem, args: Named, tiles: AttentionTiles, interpret
 
 
 class _Gradients(NamedTuple):
-    """A block's weights and the gradient of its scores. `through` takes such a gradient back to the products."""
+    """A block's weights and the gradient of its scores. `through` takes a gradient back to the products."""
 
     weights: jax.Array
     dscores: jax.Array
@@ -306,7 +306,7 @@ def _dkey_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs) 
 def _dbias_blocks(
     problem: AttentionProblem, tiles: AttentionTiles, arrays: Refs
 ) -> tuple[list[int], list[int]]:
-    """Along each axis of the scores, how many blocks have a program each, and how many one program adds up."""
+    """Along each axis of the scores, how many blocks have a program each, and how many a program adds up."""
     counts = (
         problem.batch,
         problem.heads,

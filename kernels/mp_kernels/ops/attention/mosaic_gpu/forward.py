@@ -1,4 +1,4 @@
-"""The forward kernel. A program takes a block of one head's queries, and keeps a running softmax over the keys."""
+"""The forward kernel. A program keeps a running softmax over the keys for a block of one head's queries."""
 
 from typing import Any
 

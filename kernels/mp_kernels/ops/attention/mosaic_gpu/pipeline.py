@@ -1,7 +1,7 @@
 """Launches an attention kernel, and streams its blocks through a ring buffer in shared memory.
 
-Step `s` of a program uses stage `s % stages` of the ring. The number of steps is read from a table at run time,
-and may be zero.
+Step `s` of a program uses stage `s % stages` of the ring. The number of steps is read from a table at run
+time, and may be zero.
 
 On Hopper a producer warpgroup copies with TMA, while one or two consumer warpgroups compute. There are three
 kinds of barrier:
@@ -10,8 +10,8 @@ kinds of barrier:
     loaded[stage]    completes when all the blocks of a step have arrived;
     released[stage]  completes when every consumer has finished that step.
 
-Every consumer takes every step, so the two barriers of a stage complete in strict alternation, and no warpgroup
-can miss a phase. On other GPUs a program is one warpgroup, which refills a stage as soon as it has used it.
+Every consumer takes every step, so the two barriers of a stage complete in strict alternation, and no
+warpgroup can miss a phase. On other GPUs a program is one warpgroup, which refills a stage after using it.
 """
 
 import dataclasses
@@ -55,7 +55,7 @@ class Place(NamedTuple):
 class Consumer(NamedTuple):
     """What one computing warpgroup is given.
 
-    `loop(step, carry)` runs `carry = step(index, blocks, carry)` for every step. It must be called exactly once.
+    `loop(step, carry)` runs `carry = step(index, blocks, carry)` for every step. Call it exactly once.
     """
 
     offset: Any  # of its own rows among those of the program
@@ -104,7 +104,7 @@ def unravel(index: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
 
 
 def query_block_of(index: jax.Array, problem: AttentionProblem, blocks: int) -> tuple[jax.Array, ...]:
-    """A program's batch, head and block of queries. Late blocks go first, since a causal mask leaves them most."""
+    """A program's batch, head and block of queries. Late blocks go first, as they may take longest."""
     batch, head, block = unravel(index, (problem.batch, problem.heads, blocks))
     return batch, head, blocks - 1 - block
 
@@ -255,8 +255,8 @@ class _Pipeline:
         if self.tiles.tma:
             plgpu.barrier_wait(self.memory.loaded.at[self._stage(step)])
             return
-        # Each `cp.async` copy is one group, and groups complete in order. The later stages may stay in flight,
-        # but they can be counted only while all of them are in use.
+        # Each `cp.async` copy is one group, and groups complete in order. The later stages may stay in
+        # flight, but they can be counted only while all of them are in use.
         later = functools.partial(_wait_for_copies, (self.stages - 1) * len(self.memory.streamed))
         lax.cond(step + self.stages <= self.program.steps, later, lambda: _wait_for_copies(0))
 

@@ -21,7 +21,7 @@ LAYOUT = plgpu.Layout.WGMMA
 
 
 class Term(NamedTuple):
-    """`sums + a @ b`, where `sums` may be None. `b` is in shared memory, and `a` is there or comes from `lhs`."""
+    """`sums + a @ b`, where `sums` may be None. `b` is in shared memory. `a` is too, or is from `lhs`."""
 
     sums: jax.Array | None
     a: Any
@@ -39,7 +39,7 @@ class Products:
     staging: Sequence[Any]
 
     def lhs(self, *values: jax.Array) -> Sequence[Any]:
-        """Makes half-precision values into left operands. Mosaic GPU can't convert them in place for `mma`."""
+        """Makes half-precision values left operands. Mosaic GPU can't convert them in place for `mma`."""
         if self.wgmma:
             return values
         self.stage(values)
@@ -48,7 +48,7 @@ class Products:
     def stage(self, values: Sequence[jax.Array], columns: Any = slice(None)) -> None:
         """Puts values into shared memory, from where they can also be read transposed.
 
-        The warpgroup synchronizes before and after each store, so no warp is still reading the previous values.
+        The warpgroup synchronizes before and after each store, so no warp is still reading the old values.
         """
         for block, value in zip(self.staging, values, strict=True):
             block[:, columns] = value
@@ -97,6 +97,6 @@ def _on_mma(term: Term) -> jax.Array:
 
 
 def _in_interpreter(term: Term) -> jax.Array:
-    """The interpreter has no `mma`, and no wgmma from registers. It also checks only ordinary loads for races."""
+    """The interpreter has no `mma`, and no wgmma from registers. It checks only ordinary loads for races."""
     product = jnp.dot(term.a[...].astype(F32), term.b[...].astype(F32))
     return product if term.sums is None else term.sums + product

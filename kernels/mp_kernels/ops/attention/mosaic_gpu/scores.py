@@ -1,4 +1,4 @@
-"""What every attention kernel does to a block of scores: the scale, the cap, the bias, the masks and dropout."""
+"""What every kernel does to a block of scores: the scale, the cap, the bias, the masks and dropout."""
 
 import functools
 import math
@@ -22,8 +22,8 @@ from mp_kernels.ops.attention.problem import AttentionProblem
 
 LOWEST = float(np.finfo(np.float32).min)
 PER_ROW = LAYOUT.reduce(1)
-# Masks are built in strips of this many columns, which differ only by constants. With an index for every column,
-# the compiler would keep all of those in registers throughout the loop.
+# Masks are built in strips of this many columns, which differ only by constants. With an index for every
+# column, the compiler would keep all of those in registers throughout the loop.
 _STRIP = 8
 _LOG2_E = math.log2(math.e)
 
@@ -53,7 +53,7 @@ def length_of(problem: AttentionProblem, refs: Mapping[str, Any], side: str, bat
 
 
 class Units:
-    """A scale that is a power of two commutes with rounding, so it is left to the exponential, where it is free."""
+    """A scale that is a power of two commutes with rounding, so the exponential applies it at no cost."""
 
     def __init__(self, problem: AttentionProblem) -> None:
         is_last_step = problem.bias_shape is None and problem.softcap is None and not problem.bias_may_mask
@@ -122,7 +122,7 @@ class Block:
         return jnp.maximum(self._load("bias").astype(F32), self._load("least_bias"))
 
     def with_scores(self, products: jax.Array, bias: jax.Array | None, use: Callable[[Scores], T]) -> T:
-        """Returns `use(scores)`, given the products of queries and keys. A visible block evaluates no mask."""
+        """Returns `use(scores)`, given the products of queries and keys. A visible block tests no mask."""
         values, cap_slope = self._capped(products)
         if bias is not None:
             values += bias
@@ -225,7 +225,7 @@ def _iota(axis: int) -> jax.Array:
 
 
 def _tanh(x: jax.Array) -> jax.Array:
-    """The hardware's tanh is good to only 11 bits, and a cap multiplies its error. This is good to about 18."""
+    """The hardware's tanh is good to 11 bits, and a cap multiplies its error. This is good to about 18."""
     square = x * x
     near_zero = x + x * square * (square * (2 / 15) - 1 / 3)
     root = lax.rsqrt(jnp.exp2(x * (2 * _LOG2_E)) + 1)

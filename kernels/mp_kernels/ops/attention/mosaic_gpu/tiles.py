@@ -6,15 +6,13 @@ from collections.abc import Mapping
 
 from mp_kernels.core.arrays import ceil_div, round_up
 from mp_kernels.core.chips import KIB, Chip
-from mp_kernels.ops.attention.problem import AttentionProblem
+from mp_kernels.ops.attention.problem import FEW_QUERIES, AttentionProblem
 
 ROWS = 64  # The rows of one warpgroup's products.
 LARGEST_BLOCK = 128  # Every block size divides this.
 WIDEST_HEAD = 256
 # A backward kernel has two accumulators, and two of more columns than this don't fit in registers.
 _WIDEST_GRADIENT = 128
-# Up to this many queries count as decoding.
-_FEW_QUERIES = 32
 # A program's partial result is small beside the keys and values of a share of this length.
 _LEAST_KEYS_IN_SPLIT = 1024
 MMA_STRIP = 32  # `mma` takes its operands from registers, which have room for this much of their depth.
@@ -92,7 +90,7 @@ def widths(problem: AttentionProblem) -> tuple[int, int]:
 
 
 def is_decoding(problem: AttentionProblem) -> bool:
-    return not problem.gradients and problem.queries <= _FEW_QUERIES
+    return not problem.gradients and problem.queries <= FEW_QUERIES
 
 
 def _blocks(problem: AttentionProblem, tiles: AttentionTiles, rows: int, *names: str) -> dict[str, Buffer]:
@@ -108,7 +106,7 @@ def _blocks(problem: AttentionProblem, tiles: AttentionTiles, rows: int, *names:
 
 
 def _by_query(problem: AttentionProblem, tiles: AttentionTiles, *resident: str) -> Buffers:
-    """The buffers of a kernel that keeps queries and streams keys. It has a left operand for each of `resident`."""
+    """For a kernel that keeps queries and streams keys. It has a left operand for each of `resident`."""
     lhs = Buffer(ROWS, tiles.block, MMA_STRIP)
     return Buffers(
         tiles.consumers,

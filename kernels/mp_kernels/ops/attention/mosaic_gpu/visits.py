@@ -3,8 +3,8 @@
 This runs in XLA. Its tests are conservative: they may visit a block that has no weight, or apply masks that
 remove nothing, but never the reverse.
 
-A masked score is replaced by a finite one, so a row with no key of its own attends to all the masked ones. The
-queries' block then skips nothing but the keys beyond the length.
+A masked score is replaced by a finite one, so a row with no key of its own attends to all the masked ones.
+The queries' block then skips nothing but the keys beyond the length.
 """
 
 import functools
@@ -23,7 +23,7 @@ from mp_kernels.ops.attention.mosaic_gpu.operands import WORD, to_blocks
 from mp_kernels.ops.attention.problem import AttentionProblem
 
 SKIPPED, VISIBLE, PARTLY_VISIBLE = range(3)
-# Additive masks use -inf or the lowest finite number. A key with such a bias has no weight beside an ordinary one.
+# Additive masks use -inf or the lowest finite number. Such a key has no weight beside an ordinary one.
 _HIDING_BIAS = -(2.0**100)
 
 
@@ -97,7 +97,7 @@ def _judge_bias(problem: AttentionProblem, bias: jax.Array) -> tuple[jax.Array, 
 
 
 def _may_have_no_key(problem: AttentionProblem, args: Named, is_low: jax.Array | None) -> jax.Array:
-    """Which real rows may lack a key that outweighs the masked ones, as `[batch or 1, heads or 1, queries, 1]`."""
+    """Which real rows may have no key that beats a masked one, as `[batch or 1, heads or 1, queries, 1]`."""
     positions = jnp.arange(problem.queries, dtype=np.int32)
     rows = positions.reshape(1, 1, -1, 1)
     queries, keys = _lengths(problem, args)
@@ -115,8 +115,8 @@ def _may_have_no_key(problem: AttentionProblem, args: Named, is_low: jax.Array |
 def table(kinds: jax.Array) -> jax.Array:
     """Lists the blocks to visit along the last axis.
 
-    A row of the result starts with their number. Each entry after that is twice a block's index, plus one if the
-    block is only partly visible.
+    A row of the result starts with their number. Each entry after that is twice a block's index, plus one if
+    the block is only partly visible.
     """
     rows = kinds.reshape(-1, kinds.shape[-1])
     is_visited, width = rows != SKIPPED, rows.shape[1] + 1
