@@ -16,9 +16,13 @@ def refusal(
     backend: str, *, interpret: bool = False, target: str | None = None, dtype: Any = jnp.bfloat16
 ) -> str | None:
     """Why the backend can't run a simple op on `target` (by default, this device). None if it can."""
-    x = jax.ShapeDtypeStruct((1024, 1024), dtype)
+    x = jax.ShapeDtypeStruct((16, 8, 128) if backend == "cudnn" else (1024, 1024), dtype)
+
+    def op(x: jax.Array) -> jax.Array:
+        return mp.dot_product_attention(x, x, x) if backend == "cudnn" else mp.rms_norm(x)
+
     with mp.use_backend(cast(Backend, backend), interpret=interpret):
-        (row,) = mp.explain(lambda x: mp.rms_norm(x), x, target=cast(Target | None, target)).rows
+        (row,) = mp.explain(op, x, target=cast(Target | None, target)).rows
     return None if row.backend == backend else row.reason
 
 

@@ -59,6 +59,8 @@ class Workload:
     # This many leading arguments are donated, and as many leading results are their new values.
     donated: int = 0
     per_backend: bool = True  # False runs `ours` with `auto` only
+    # With `per_backend=False`, the backends that are run beside `auto` on a device that has them.
+    backends: Sequence[str] = ()
     # Whose registers and spills `bench compile` reports: "all" kernels, "pallas" kernels, or "none".
     # "none" suits whole models, because it also stops the TPU compiler once the HLO is final.
     inspect: Literal["all", "pallas", "none"] = "none"

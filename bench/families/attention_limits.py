@@ -57,7 +57,7 @@ def _low_scores(small: bool = False) -> Workload:
         args = map(_with_feature, (query, key, value), (32 * sign, -32 * sign, 0 * sign))
         return attend(*args, mask=sign[:, None] == sign)[..., :-1]
 
-    return _check(use, 2, length, 2, 63)
+    return _check(use, 2, length, 2, 63, backends=("cudnn",))
 
 
 def _large_masked_key(is_causal: bool, small: bool = False) -> Workload:
@@ -73,7 +73,8 @@ def _large_masked_key(is_causal: bool, small: bool = False) -> Workload:
         mask = jnp.tri(length, dtype=bool) if is_causal else ~is_last
         return attend(*map(_with_feature, (query, key, value), features), mask=mask)[..., :-1]
 
-    return _check(use, 2, length, 2, 63, dtype="f16")
+    # cuDNN is known to let the later key through, and `auto` never gives it that case.
+    return _check(use, 2, length, 2, 63, dtype="f16", backends=() if is_causal else ("cudnn",))
 
 
 def _offsets(small: bool = False) -> Workload:
@@ -84,6 +85,7 @@ def _offsets(small: bool = False) -> Workload:
         adjust=lambda dy, query, key, value: (dy, query, key + 4, value + 16),
         # The backward pass starts from the rounded result, and that is about 16 times its usual size.
         tolerance=16 * TOLERANCES["bf16"],
+        backends=("mosaic_gpu",),
     )
 
 
@@ -115,11 +117,13 @@ def _shared_mask(small: bool = False) -> Workload:
         return jnp.arange(length)[:, None] % 3 != jnp.arange(length) % 5
 
     exact = _one_head_at_a_time(lambda head: {"mask": mask()})
-    return _check(lambda attend, *args: attend(*args, mask=mask()), 32, length, 1, 64, exact=exact)
+    return _check(
+        lambda attend, *args: attend(*args, mask=mask()), 32, length, 1, 64, exact=exact, backends=("cudnn",)
+    )
 
 
 def _too_large_bias(small: bool = False) -> Workload:
-    """A bias that would reach cuDNN as `[2, 32, 8192, 8192]`, and so must stay with jnp."""
+    """A bias that would reach cuDNN as `[2, 32, 8192, 8192]`, and so must go to another backend."""
     length = 16 if small else 8192
 
     def bias(head: jax.Array) -> jax.Array:

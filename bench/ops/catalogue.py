@@ -98,6 +98,9 @@ def as_case(
             # This leaves out a backend that lacks one of the dtypes, as `mosaic_tpu` lacks float16.
             if not any(backends.refusal(backend, interpret=interpret, dtype=dtype) for dtype in dtypes):
                 implementations[backend] = workload.on(backend, interpret)
+    for backend in workload.backends:
+        if not interpret and not backends.refusal(backend):
+            implementations[backend] = workload.on(backend)
     (baseline_name, baseline), *others = workload.available_rivals().items()
     for label, rival in [] if is_check else others:
         if rival.args is None:

@@ -20,7 +20,7 @@ from bench.backends import KERNEL_BACKENDS
 from bench.ops.case import Case, TorchFunction
 from bench.workload import Function, Reference
 
-OURS = ("auto", *KERNEL_BACKENDS)
+OURS = ("auto", "cudnn", *KERNEL_BACKENDS)
 # These stand for a case's reference and baseline, where the name of an implementation is expected.
 REFERENCE, BASELINE = "(reference)", "(baseline)"
 
