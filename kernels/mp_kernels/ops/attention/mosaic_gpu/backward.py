@@ -246,11 +246,12 @@ def _dquery_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs
 
 
 def _dkey_table(problem: AttentionProblem, kinds: jax.Array) -> jax.Array:
-    """For each block of a head's keys, lists the blocks of queries in all the heads that share it."""
-    batch, heads, query_blocks, key_blocks = kinds.shape
-    groups = problem.groups if heads > 1 else 1
-    kinds = jnp.broadcast_to(kinds, (batch, groups * problem.repeats, query_blocks, key_blocks))
-    return visits.table(kinds.reshape(batch, groups, -1, key_blocks).swapaxes(2, 3))
+    """For each block of a head's keys, lists the blocks of queries that any of its query heads must visit."""
+    batch, heads, *blocks = kinds.shape
+    if heads > 1:
+        by_group = kinds.reshape(batch, problem.groups, problem.repeats, *blocks)
+        kinds = jnp.where((by_group == by_group[:, :, :1]).all(2), by_group[:, :, 0], visits.PARTLY_VISIBLE)
+    return visits.table(kinds.swapaxes(2, 3))
 
 
 def _dkey_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs) -> Program:
@@ -260,8 +261,8 @@ def _dkey_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs) 
     query_length = length_of(problem, refs, "query", batch)
 
     def queries_at(step: jax.Array) -> tuple[Place, jax.Array]:
-        index, is_partial = listed.at(step)
-        repeat, query_block = divide(index, refs["query"].shape[1] // ROWS)
+        entry, repeat = divide(step, problem.repeats)
+        query_block, is_partial = listed.at(entry)
         return Place(batch, query_block * ROWS, group * problem.repeats + repeat, query_length), is_partial
 
     def compute(own: Consumer) -> None:
@@ -296,7 +297,7 @@ def _dkey_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs) 
         _store_part(problem, refs["dvalue"], place, part, dvalue * (1 / (1 - problem.dropout_rate)))
 
     return Program(
-        listed.count,
+        listed.count * problem.repeats,
         Place(batch, key_block * tiles.rows, group),
         lambda step: dict.fromkeys(("query", "dy"), queries_at(step)[0]),
         compute,
