@@ -9,7 +9,7 @@ import pytest
 import mp_core as mp
 from mp_kernels.core.chips import CHIPS
 from tests.support import attention
-from tests.support.backends import BF16
+from tests.support.backends import BF16, F32
 from tests.support.slow import slow_except
 from tests.support.toolchain import TPUS
 from tests.support.tracing import lower_for
@@ -26,16 +26,32 @@ CASES = {
     "plain": ({}, (128, 256, 2, 2, 64)),
     "causal": ({"is_causal": True}, (256, 128, 2, 1, 256)),
     "window": ({"local_window_size": (10, 140)}, (128, 384, 1, 1, 64)),
-    "a scale that is not a power of two": ({"is_causal": True}, (128, 128, 2, 1, 128)),
 }
+
+
+def both_passes(args, options):
+    attend = functools.partial(mp.dot_product_attention, backend="mosaic_tpu", interpret=True)
+    return jax.device_get(jax.jit(attention.both_passes(attend, options))(*args))
 
 
 @pytest.mark.parametrize("name", slow_except(CASES, "everything"))
 def test_both_passes_against_float64(name):
     options, sizes = CASES[name]
     args = attention.operands(BF16, 2, *sizes)
-    attend = functools.partial(mp.dot_product_attention, backend="mosaic_tpu", interpret=True)
-    attention.assert_right(jax.jit(attention.both_passes(attend, options))(*args), args, options)
+    attention.assert_right(both_passes(args, options), args, options)
+
+
+@pytest.mark.slow
+def test_a_scale_that_is_not_a_power_of_two_rounds_the_queries_and_their_gradient_once_more():
+    def scaled(x):
+        return (x.astype(F32) * np.float32(128**-0.5)).astype(BF16)
+
+    dy, query, key, value = args = attention.operands(BF16, 2, 128, 128, 2, 1, 128)
+    by_hand, options = (dy, scaled(query), key, value), {"is_causal": True, "scale": 1.0}
+    expected = both_passes(by_hand, options)
+    attention.assert_right(expected, by_hand, options)
+    expected["query"] = scaled(expected["query"])
+    jax.tree.map(np.testing.assert_array_equal, both_passes(args, {"is_causal": True}), expected)
 
 
 @pytest.mark.parametrize("target", slow_except(TPUS, "v5e"))
