@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import jaxpr_as_fun
@@ -74,6 +75,13 @@ def store(ref: Any, values: jax.Array) -> None:
         plgpu.store(ref, values.astype(ref.dtype), optimized=False)  # type: ignore[attr-defined]
     else:
         ref[...] = values.astype(ref.dtype)
+
+
+def swizzle_transforms(columns: int, dtype: np.dtype) -> tuple[Any, Any]:
+    """The layout in shared memory that lets a block of this width be accessed without bank conflicts."""
+    swizzle = min(128, columns * dtype.itemsize)
+    tiled = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
+    return tiled, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
 def divide(index: Any, size: int) -> tuple[Any, Any]:

@@ -26,7 +26,7 @@ def with_heads_as_rows(
         x = jnp.broadcast_to(x, (*x.shape[:2], repeats, queries, x.shape[4]))
         return x.reshape(*x.shape[:2], 1, rows, -1)
 
-    folded = {name: args[name] for name in ("key", "value", "key_lengths") if name in args}
+    folded: Named = {name: args[name] for name in ("key", "value", "key_lengths") if name in args}
     folded["query"] = args["query"].transpose(0, 3, 1, 2, 4).reshape(batch, rows, groups, 1, -1)
     folded |= {name: as_rows(args[name]) for name in ("bias", "dropout_mask") if name in args}
     # A row's index is no longer its position, so the rules that need that become a mask of these few rows.

@@ -59,7 +59,7 @@ def for_scores(problem: AttentionProblem, args: Named, queries: int, keys: int) 
     """All that the kernels apply to the scores, padded to this many queries and keys."""
 
     whole = functools.partial(to_blocks, queries=queries, keys=keys)
-    arrays = {name: args[name] for name in ("query_lengths", "key_lengths") if name in args}
+    arrays: Named = {name: args[name] for name in ("query_lengths", "key_lengths") if name in args}
     for name in ("mask", "dropout_mask"):
         if name in args:
             arrays[name] = _words(whole(lax.collapse(args[name], 1, 3)))

@@ -26,13 +26,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mp_kernels.backends.mosaic_gpu.common import divide, lane_lowering, program_grid, start
+from mp_kernels.backends.mosaic_gpu.common import (
+    divide,
+    lane_lowering,
+    program_grid,
+    start,
+    swizzle_transforms,
+)
 from mp_kernels.core.arrays import result
 from mp_kernels.core.op import Named
 from mp_kernels.ops.attention.mosaic_gpu.products import Products
 from mp_kernels.ops.attention.mosaic_gpu.tiles import ROWS, AttentionTiles, Buffer, Buffers
 from mp_kernels.ops.attention.problem import AttentionProblem
-from mp_kernels.ops.matmul.mosaic_gpu.blocks import swizzle_transforms
 
 # Three warpgroups start with 168 registers per thread. The producer gives up what the consumers gain.
 _PRODUCER_REGISTERS = 24

@@ -83,8 +83,12 @@ def _attend(
     kernel = splash.make_splash_mha_single_device(
         splash.MultiHeadMask([_mask(problem)] * problem.heads),
         block_sizes=splash.BlockSizes(
-            **dict.fromkeys(("block_q", "block_q_dkv", "block_q_dq"), tiles.queries),
-            **dict.fromkeys(("block_kv", "block_kv_dkv", "block_kv_dq"), tiles.keys),  # type: ignore[arg-type]
+            block_q=tiles.queries,
+            block_q_dkv=tiles.queries,
+            block_q_dq=tiles.queries,
+            block_kv=tiles.keys,
+            block_kv_dkv=tiles.keys,
+            block_kv_dq=tiles.keys,
         ),
         save_residuals=not problem.gradients,
         attn_logits_soft_cap=problem.softcap,

@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from mp_kernels.backends.mosaic_gpu.common import swizzle_transforms
 from mp_kernels.core.arrays import result
 from mp_kernels.ops.matmul.problem import MatmulProblem
 
@@ -25,13 +26,6 @@ def result_types(problem: MatmulProblem) -> list[jax.ShapeDtypeStruct]:
 def stored(transposed: bool, rows: Any, columns: Any) -> tuple[Any, Any]:
     """A matrix's two sizes or indices, in the order in which its axes are stored."""
     return (columns, rows) if transposed else (rows, columns)
-
-
-def swizzle_transforms(columns: int, dtype: np.dtype) -> tuple[Any, Any]:
-    """The layout in shared memory that lets a block of this width be accessed without bank conflicts."""
-    swizzle = min(128, columns * dtype.itemsize)
-    tiled = plgpu.TilingTransform((8, swizzle // dtype.itemsize))  # type: ignore[abstract]
-    return tiled, plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
 
 
 def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:

@@ -17,7 +17,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from mp_kernels.backends.mosaic_gpu.common import divide, load, program_grid, store, turns
+from mp_kernels.backends.mosaic_gpu.common import divide, load, program_grid, store, swizzle_transforms, turns
 from mp_kernels.core.arrays import F32
 from mp_kernels.ops.matmul.activations import activate
 from mp_kernels.ops.matmul.mosaic_gpu import edges
@@ -25,7 +25,6 @@ from mp_kernels.ops.matmul.mosaic_gpu.blocks import (
     for_each_part,
     result_types,
     stored,
-    swizzle_transforms,
 )
 from mp_kernels.ops.matmul.mosaic_gpu.tiles import MosaicGpuMmaTiles
 from mp_kernels.ops.matmul.mosaic_gpu.work import Tile, Work, split_operands
