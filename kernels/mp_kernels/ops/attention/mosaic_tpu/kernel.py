@@ -49,7 +49,8 @@ def refusal(problem: AttentionProblem, chip: Chip) -> str | None:
 
 
 def candidates(problem: AttentionProblem, chip: Chip) -> Sequence[SplashTiles]:
-    blocks = _LARGEST_BLOCK, _LARGEST_BLOCK // 2
+    # `autotune` makes up the saved results, so it could not check the gradient of the sinks.
+    blocks = [_LARGEST_BLOCK] if "dsinks" in problem.gradients else [_LARGEST_BLOCK, _LARGEST_BLOCK // 2]
     return list(
         dict.fromkeys(SplashTiles(math.gcd(problem.queries, n), math.gcd(problem.keys, n)) for n in blocks)
     )
@@ -72,8 +73,15 @@ def run(
         # JAX offers the backward kernels only through `vjp`, which runs the forward kernel again.
         (gradients,) = jax.vjp(lambda moving: attend(moving, args.get("key_segments")), moving)[1](args["dy"])
     if "sinks" in args:
-        gradients["sinks"] = sum_like(gradients["sinks"], args["sinks"])
+        gradients["sinks"] = _sinks_gradient(args)
     return [gradients[name[1:]] for name in problem.gradients]
+
+
+def _sinks_gradient(args: Named) -> jax.Array:
+    """Splash attention would round each term of this sum to bf16."""
+    weights = jnp.exp(args["sinks"].astype(F32)[..., None] - args["logsumexp"])
+    means = (args["dy"].astype(F32) * args["y"].astype(F32)).sum(-1)
+    return -sum_like((weights * jnp.moveaxis(means, 1, -1)).sum(-1), args["sinks"])
 
 
 def _attend(
