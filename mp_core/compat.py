@@ -41,13 +41,6 @@ def is_traced_argument(value: Any) -> bool:
     return frame is not None and any(var is getattr(value, "val", None) for var in frame.invars)
 
 
-def is_differentiated(value: Any) -> bool:
-    """Returns whether a derivative is being taken with respect to `value`. A `jit` in between hides that."""
-    while isinstance(value, jax.core.Tracer) and not hasattr(value, "tangent"):
-        value = getattr(value, "val", None)
-    return isinstance(value, jax.core.Tracer)
-
-
 def jaxpr_atom(value: Any) -> Var | Literal | None:
     """Returns the variable or literal that stands for `value` in a jaxpr, if `value` is a jaxpr's tracer."""
     atom = getattr(value, "val", None) if isinstance(value, jax.core.Tracer) else None

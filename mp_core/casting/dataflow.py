@@ -28,7 +28,6 @@ class Facts:
     constant: float | None = None  # the value of all its elements
     is_activation: bool = False  # it depends on a product, an embedding lookup or a loop carry
     parameters: frozenset[Path] = frozenset()  # the arguments that it is a form of; tracked only for rules
-    is_differentiated: bool = False  # it is known that a derivative is being taken through it
 
 
 ACTIVATION = Facts(is_activation=True)
@@ -78,18 +77,8 @@ class Dataflow:
         self.output_uses = output_uses or (Use.PRODUCT,) * len(self.jaxpr.outvars)
         self._uses = uses_in(self.jaxpr, self.output_uses)
         self._facts = dict(zip(self.jaxpr.invars, inputs, strict=True))
-        for var, const in zip(self.jaxpr.constvars, self.consts, strict=True):
-            self._facts[var] = Facts(is_differentiated=compat.is_differentiated(const))
         for eqn in self.jaxpr.eqns:
-            carries = eqn.primitive.name != "stop_gradient" and any(
-                self.facts(x).is_differentiated for x in eqn.invars
-            )
-            for var, facts in zip(eqn.outvars, self._follow(eqn), strict=True):
-                if eqn.primitive.name not in table.CALLS:
-                    facts = dataclasses.replace(
-                        facts, is_differentiated=carries and table.is_floating(dtype_of(var))
-                    )
-                self._facts[var] = facts
+            self._facts.update(zip(eqn.outvars, self._follow(eqn), strict=True))
 
     def facts(self, atom: Var | Literal) -> Facts:
         if not isinstance(atom, Literal):

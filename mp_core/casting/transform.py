@@ -110,10 +110,7 @@ def autocast(
 
 def _call(interpreter: Interpreter, rules: tuple[Rule, ...], call: Call) -> Any:
     traced, policy = interpreter.trace(call.run, *call.arrays), interpreter.policy
-    facts = [
-        Facts(parameters=paths, is_differentiated=compat.is_differentiated(array))
-        for paths, array in zip(call.paths, call.arrays, strict=True)
-    ]
+    facts = [Facts(parameters=paths) for paths in call.paths]
     flow = Dataflow(traced, facts, policy, rules, (), (Use.NOTHING,) * len(traced.out_avals))
     for each in (policy, *(rule.policy for rule in rules)):
         arguments.check_compute_dtype("autocast", each)

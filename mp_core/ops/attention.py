@@ -144,10 +144,12 @@ def attention(
     interpret: bool | None = None,
     masked_score: float | None = None,
     bias_may_mask: bool = False,
+    adds_masks: bool = False,
 ) -> jax.Array:
     """`dot_product_attention`, in which `autocast` can set the score that replaces a masked one.
 
-    `bias_may_mask` says that the bias may be as low as that score, as an additive padding mask is.
+    `bias_may_mask` says that the bias may be as low as that score, as an additive padding mask is. With
+    `adds_masks`, that number is added to a masked score, and does not replace it.
     """
     given = {"query": query, "key": key, "value": value}
     q, k, v = (arguments.floating_array(_NAME, name, x) for name, x in given.items())
@@ -204,6 +206,7 @@ def attention(
         window=_window(local_window_size),
         masked_score=MASKED_SCORE if masked_score is None else masked_score,
         bias_may_mask=bias_may_mask,
+        adds_masks=adds_masks,
         softcap=_softcap(softcap),
         dropout_rate=_dropout_rate(dropout_rate, dropout_mask is not None, scores),
         shares_segments=segment_ids is not None and not isinstance(segment_ids, tuple | list),

@@ -80,13 +80,6 @@ def test_an_argument_is_told_from_an_intermediate_value():
         assert seen == [True, False]
 
 
-def test_differentiated_values_are_recognised():
-    for transform in (jax.grad, jax.jacfwd, lambda fn: jax.grad(mapped(fn))):
-        assert answers(compat.is_differentiated, transform) == {True}
-    for transform in (jax.jit, mapped):
-        assert answers(compat.is_differentiated, transform) == {False}
-
-
 def test_a_tracer_stands_for_its_variable():
     atoms = []
     jaxpr = jax.make_jaxpr(lambda x: (y := jnp.sin(x), atoms.append(compat.jaxpr_atom(y)))[0])(X).jaxpr

@@ -79,6 +79,7 @@ QKV = arrays(*[(4, 4, 4, 4)] * 3)
 # The first batch row has a fully masked query.
 MASK = (BIAS > -0.5) & (np.arange(16).reshape(4, 1, 4, 1) != 0)
 CAUSAL = np.tri(4, dtype=bool)
+SEGMENTS = np.int32([[1, 1, 2, 2], [2, 1, 2, 0], [1, 0, 0, 0], [3, 2, 1, 4]])
 LOWEST = np.finfo(np.float32).min
 
 
@@ -108,6 +109,73 @@ def equinox_attention(q, k, v):
 
 def grouped(q, k, v):
     return q, k[:, :, :2], v[:, :, :2]
+
+
+def soft_cap(s):
+    return 2 * jnp.tanh(s / 2)
+
+
+def keep(shape):
+    return jax.random.bernoulli(jax.random.key(0), 0.8, shape)
+
+
+def dropout(w):
+    return jnp.where(keep(w.shape), w / 0.8, 0)
+
+
+def sink_column(q, k, v, first=False):
+    def softmax(s):
+        sinks = jnp.broadcast_to(v[0, 0, :, :1, None], (*s.shape[:-1], 1))
+        joined = jnp.concatenate([sinks, s] if first else [s, sinks], -1)
+        weights = jax.nn.softmax(joined - joined.max(-1, keepdims=True))
+        return weights[..., 1:] if first else weights[..., :-1]
+
+    return attention(q, k, v, lambda s: s + jnp.where(MASK, 0, LOWEST), softmax=softmax)
+
+
+def sink_in_the_sum(q, k, v):
+    def softmax(s):
+        sinks = v[0, 0, :, :1, None]
+        peak = jnp.maximum(s.max(-1, keepdims=True), sinks)
+        e = jnp.exp(s - peak)
+        return e / (e.sum(-1, keepdims=True) + jnp.exp(sinks - peak))
+
+    return attention(q, k, v, lambda s: jnp.where(MASK, s, -jnp.inf), softmax=softmax)
+
+
+def softmax_plus_one(s):
+    peak = jax.lax.stop_gradient(s.max(-1, keepdims=True))
+    e = jnp.exp(s - peak)
+    return e / (jnp.exp(-peak) + e.sum(-1, keepdims=True))
+
+
+def merged_heads(q, k, v):
+    """The query heads of all the groups form one axis around the softmax, as in Gemma."""
+    q, k, v = grouped(q, k, v)
+    s = jnp.einsum("btkgh,bskh->btkgs", q.reshape(4, 4, 2, 2, 4), k).reshape(4, 4, 4, 4)
+    w = jax.nn.softmax(jnp.where(MASK.swapaxes(1, 2), soft_cap(s) + BIAS[0, 0], -2.38e38))
+    return jnp.einsum("btkgs,bskh->btkgh", w.reshape(4, 4, 2, 2, 4), v).reshape(q.shape)
+
+
+def heads_in_the_batch(q, k, v):
+    """The heads are part of the batch in both products, and have their own axis only for the mask."""
+    q, k, v = (x.swapaxes(1, 2).reshape(16, 4, 4) for x in (q, k, v))
+    s = (q @ k.swapaxes(1, 2)).reshape(4, 4, 4, 4) + jnp.where(MASK, 0, -1e4)
+    return dropout(jax.nn.softmax(s.reshape(16, 4, 4))) @ v
+
+
+def packed(q, k, v):
+    ids = jnp.asarray(SEGMENTS)
+    padding, same = nn.make_attention_mask(ids > 0, ids > 0), nn.make_attention_mask(ids, ids, jnp.equal)
+    return nn.dot_product_attention(q, k, v, mask=nn.combine_masks(padding, same, nn.make_causal_mask(ids)))
+
+
+def one_additive_array(q, k, v):
+    """A learned bias, and a causal mask with left padding, as Hugging Face's decoders and T5 combine them."""
+    padding = jnp.broadcast_to(jnp.asarray(SEGMENTS)[:, None, None, ::-1], (4, 1, 4, 4))
+    mask = nn.combine_masks(padding, nn.make_causal_mask(SEGMENTS))
+    bias = jax.lax.select(mask > 0, jnp.zeros(mask.shape), jnp.full(mask.shape, LOWEST))
+    return attention(q, k, v, lambda s: s + (v[:1] + bias))
 
 
 ATTENTIONS = {
@@ -141,6 +209,37 @@ ATTENTIONS = {
     ),
     "linen": functools.partial(nn.dot_product_attention, bias=BIAS, mask=MASK),
     "equinox": equinox_attention,
+    "soft cap": with_scores(lambda s: jnp.where(CAUSAL, soft_cap(s) + BIAS, -1e9)),
+    "negative soft cap": with_scores(lambda s: jnp.tanh(s * 0.7) * -3),
+    "learned bias": lambda q, k, v: attention(q, k, v, lambda s: s + v[0]),
+    "a bias after an infinite mask": lambda q, k, v: attention(
+        q, k, v, lambda s: jnp.where(CAUSAL, s, -jnp.inf) + v[0]
+    ),
+    "another head size": lambda q, k, v: attention(q, k, v[..., :2]),
+    "dropout": functools.partial(attention, weights=dropout),
+    "dropout as a factor": functools.partial(attention, weights=lambda w: keep((1, 1, 4, 4)) * w / 0.8),
+    "dropout in linen": lambda *qkv: nn.dot_product_attention(
+        *qkv, mask=MASK, dropout_rng=jax.random.key(0), dropout_rate=0.2
+    ),
+    "smaller weights": functools.partial(attention, weights=lambda w: w * MASK * 0.5),
+    "a sink as the last column": sink_column,
+    "a sink as the first column": functools.partial(sink_column, first=True),
+    "a sink in the sum": sink_in_the_sum,
+    "a sink of zero": functools.partial(attention, softmax=softmax_plus_one),
+    "softmax with where": functools.partial(attention, softmax=lambda s: jax.nn.softmax(s, where=MASK)),
+    "masked before and after": functools.partial(
+        attention, scores=lambda s: jnp.where(MASK, s, -1e9), weights=lambda w: jnp.where(MASK, w, 0)
+    ),
+    "merged heads": merged_heads,
+    "heads in the batch": heads_in_the_batch,
+    "window": functools.partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=(1, 0)),
+    "jax.nn with both lengths": functools.partial(
+        jax.nn.dot_product_attention,
+        query_seq_lengths=np.int32([2, 4, 0, 3]),
+        key_value_seq_lengths=np.int32([4, 1, 0, 3]),
+    ),
+    "packed": packed,
+    "one additive array": one_additive_array,
     "jit and checkpoint": jax.jit(jax.checkpoint(attention)),
     "scan": lambda q, k, v: jax.lax.scan(lambda q, _: (attention(q, k, v), None), q, length=2)[0],
 }
@@ -156,4 +255,7 @@ MASKINGS = [
     lambda s, mask: jnp.where(CAUSAL, s + jnp.where(mask, 0, LOWEST), LOWEST),
     lambda s, mask: jnp.where(CAUSAL, s + jnp.where(mask, 0, LOWEST), -jnp.inf),
     lambda s, mask: jnp.where(CAUSAL, s + jnp.where(mask, 0, -1e4), -1e9),
+    lambda s, mask: s + jnp.where(mask & CAUSAL, 0, LOWEST),
+    lambda s, mask: s + (1.0 - mask * CAUSAL) * -1e9,
+    lambda s, mask: s + jnp.where(mask, 0, -1e9) + jnp.where(CAUSAL, 0, -1e9),
 ]

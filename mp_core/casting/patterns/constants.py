@@ -14,7 +14,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
         ("copy", "pvary", "stop_gradient", "convert_element_type", "sharding_constraint"), lambda x: x
     ),
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative},
-    **{"max": np.maximum, "min": np.minimum, "sqrt": np.sqrt, "pow": np.power},
+    **{"max": np.maximum, "min": np.minimum, "sqrt": np.sqrt, "pow": np.power, "log": np.log, "abs": np.abs},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{
         "gt": np.greater,
@@ -27,9 +27,15 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "div": lambda a, b: np.trunc(a / b) if a.dtype.kind in "iu" else a / b,
     "select_n": lambda which, *cases: np.choose(which.astype(np.int8), cases),
 }
-PRIMITIVES = frozenset(
-    {*_ELEMENTWISE, "iota", "broadcast_in_dim", "transpose", "slice", "reshape", "squeeze"}
-)
+ELEMENTWISE = frozenset(_ELEMENTWISE)
+PRIMITIVES = ELEMENTWISE | {"iota", "broadcast_in_dim", "transpose", "slice", "reshape", "squeeze"}
+
+
+def elementwise(name: str, numbers: Sequence[Any], dtypes: Sequence[Any], result: Any) -> Any:
+    """Applies an elementwise primitive to single numbers, which it first casts to `dtypes`."""
+    with np.errstate(all="ignore"):
+        operands = [np.reshape(x, ()).astype(dtype) for x, dtype in zip(numbers, dtypes, strict=True)]
+        return np.asarray(_ELEMENTWISE[name](*operands)).astype(result)[()]
 
 
 def evaluate(

@@ -9,6 +9,7 @@ from jax import lax
 from mp_core.casting import table
 from mp_core.casting.patterns.graph import Labels, Node, Value, value_of, without_constant_factor
 from mp_core.casting.patterns.match import arranged
+from mp_core.casting.patterns.softmax import is_maximum
 
 # The label of the axis that the softmax runs over.
 CLASSES = "classes"
@@ -175,20 +176,4 @@ def _normalized(value: Value) -> Value | None:
 
 
 def _is_shifted(value: Value) -> bool:
-    return value.name == "sub" and _is_maximum(value.operands[1], value.operands[0])
-
-
-def _is_maximum(value: Value, x: Value) -> bool:
-    """Whether `value` is the maximum of `x`. JAX replaces that with 0 if it is not finite."""
-    if value.name == "stop_gradient":
-        return _is_maximum(value.operands[0], x)
-    if value.name == "max":
-        return any(
-            a.constant == -float("inf") and _is_maximum(b, x)
-            for a, b in (value.operands, value.operands[::-1])
-        )
-    if value.name == "select_n" and len(value.operands) == 3:
-        condition, other, maximum = value.operands
-        is_guard = condition.name == "is_finite" and condition.operands == [maximum] and other.constant == 0
-        return is_guard and _is_maximum(maximum, x)
-    return CLASSES not in value.labels and value.reduced("reduce_max", CLASSES) == x
+    return value.name == "sub" and is_maximum(value.operands[1], value.operands[0], CLASSES)

@@ -12,6 +12,8 @@ from jax import lax
 from mp_core.casting.patterns.graph import Input, Labels, Node, Value
 from mp_kernels.core.sharding import explicit_sharding
 
+INSIDE_A_CALL = "a jitted function holds a part of it together with other work"
+
 
 @dataclasses.dataclass(frozen=True)
 class Match:
@@ -42,7 +44,7 @@ class NearMiss(Exception):
 def inputs_of(values: Sequence[Value], anchor: Node, pattern: str) -> list[Input]:
     found = [value.input for value in values if value.input is not None]
     if len(found) < len(values):
-        raise NearMiss(anchor, pattern, "a jitted function holds a part of it together with other work")
+        raise NearMiss(anchor, pattern, INSIDE_A_CALL)
     return found
 
 

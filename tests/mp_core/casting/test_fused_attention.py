@@ -28,12 +28,19 @@ from tests.support.spellings import (
     MASKINGS,
     QKV,
     attention,
+    own_softmax,
+    soft_cap,
     with_scores,
 )
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(ATTENTIONS, "boolean mask", "causal", "repeated key heads", "jax.nn", "scan")
+    "name",
+    slow_except(
+        ATTENTIONS,
+        *("boolean mask", "repeated key heads", "scan", "dropout in linen", "a sink as the last column"),
+        *("softmax with where", "merged heads", "packed", "one additive array"),
+    ),
 )
 def test_a_spelling(name):
     assert_fused("dot_product_attention", ATTENTIONS[name], *QKV, bound=F16_ROUNDINGS)
@@ -51,7 +58,26 @@ def test_a_constant_causal_mask_needs_no_array(name):
     assert op.is_causal and list(operands) == ["query", "key", "value"]
 
 
-@pytest.mark.parametrize("name", ["repeated key heads", "jax.nn"])
+@pytest.mark.parametrize(
+    ("name", "window", "shapes"),
+    [
+        ("window", (1, 0), {}),
+        ("packed", None, {"mask": (4, 4), "query_segments": (4, 4), "key_segments": (4, 4)}),
+        ("one additive array", None, {"bias": (4, 4, 4), "mask": (4, 4)}),
+    ],
+)
+def test_the_parts_of_a_mask_reach_the_op_as_such(name, window, shapes):
+    op, operands = fused_op(name)
+    assert (op.is_causal, op.window) == (True, window)
+    assert {name: x.aval.shape for name, x in list(operands.items())[3:]} == shapes
+
+
+def test_dropout_keeps_its_shape_and_its_rate():
+    op, operands = fused_op("dropout in linen")
+    assert operands["dropout_mask"].aval.shape == (4, 4) and op.dropout_rate == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("name", ["repeated key heads", "jax.nn", "merged heads"])
 def test_key_heads_are_not_repeated(name):
     assert fused_op(name)[1]["key"].aval.shape == (4, 4, 2, 4)
 
@@ -71,24 +97,40 @@ def returns_weights(q, k, v):
     return attention(q, k, v, weights=lambda w: kept.append(w) or w), kept[0]
 
 
-def dropout(w):
-    return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.8, w.shape), w / 0.8, 0)
+def softmax_with_epsilon(s):
+    e = jnp.exp(s - s.max(-1, keepdims=True))
+    return e / (e.sum(-1, keepdims=True) + 0.1)
 
 
 NEAR_MISSES = {
     "returned weights": ("used elsewhere", returns_weights),
-    "dropout": ("dropout", functools.partial(attention, weights=dropout)),
-    "soft cap": ("tanh", with_scores(lambda s: 2 * jnp.tanh(s / 2))),
-    "learned bias": ("needs a gradient", lambda q, k, v: attention(q, k, v, lambda s: s + v[0])),
+    "a gate": ("pass through mul", functools.partial(attention, weights=lambda w: w * BIAS)),
+    "a bias inside the cap": ("before the soft cap", with_scores(lambda s: soft_cap(s + BIAS))),
+    "a constant in the sum": ("not a sink's", functools.partial(attention, softmax=softmax_with_epsilon)),
+    "a dropped key": (
+        "not a sink's",
+        lambda q, k, v: attention(q, k, v[:, 1:], weights=lambda w: w[..., 1:]),
+    ),
+    "a log-softmax": (
+        "not divided by their sum",
+        functools.partial(attention, softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))),
+    ),
+    "a softmax of its own": (
+        "inside remat2",
+        functools.partial(attention, softmax=jax.checkpoint(own_softmax)),
+    ),
+    "pruned weights": (
+        "computed from its scores",
+        functools.partial(attention, weights=lambda w: w * (w > 1e-9)),
+    ),
     "another axis": ("just the keys", functools.partial(attention, softmax=lambda s: jax.nn.softmax(s, -2))),
     "a mild fill": ("large negative", with_scores(lambda s: jnp.where(MASK, s, -2.0))),
     "a bias after the mask": ("changed again", with_scores(lambda s: jnp.where(MASK, s, -1e9) + BIAS)),
     "two mild masks": ("outweigh", with_scores(lambda s: jnp.where(CAUSAL, s - 1e4 * ~MASK[1], -1e4))),
-    "another head size": ("head size", lambda q, k, v: attention(q, k, v[..., :2])),
 }
 
 
-@pytest.mark.parametrize("name", slow_except(NEAR_MISSES, "soft cap", "learned bias"))
+@pytest.mark.parametrize("name", slow_except(NEAR_MISSES, "a gate", "a constant in the sum"))
 def test_a_near_miss_is_reported_and_stays_right(name):
     assert_left_alone(*NEAR_MISSES[name], *QKV, bound=F16_ROUNDINGS)
 
@@ -120,7 +162,7 @@ def test_a_rule_for_its_products_is_followed():
 
 
 def test_a_near_miss_is_reported_for_a_function_that_was_traced_before():
-    fast = jax.jit(mp.autocast(NEAR_MISSES["soft cap"][1], "c=f16"))
+    fast = jax.jit(mp.autocast(NEAR_MISSES["a gate"][1], "c=f16"))
     fast.trace(*QKV)
     assert len(near_misses(fast, *QKV)) == 1
 
@@ -136,7 +178,9 @@ def test_forward_mode_and_second_derivatives():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["boolean mask", "repeated key heads", "scaled queries, heads first"])
+@pytest.mark.parametrize(
+    "name", ["boolean mask", "repeated key heads", "scaled queries, heads first", "window"]
+)
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 def test_sharded(name, mode):
     kind = jax.sharding.AxisType.Explicit if mode == "explicit" else jax.sharding.AxisType.Auto

@@ -178,7 +178,7 @@ def _combined_bias(problem: AttentionProblem, args: Named) -> tuple[jax.Array, j
     """
     bias = args["bias"].astype(F32) if "bias" in args else jnp.zeros((1,) * 5, F32)
     if (allowed := problem.allowed(args, jnp.arange(problem.queries, dtype=np.int32))) is not None:
-        bias = jnp.where(allowed, bias, problem.replaced_score)
+        bias = jnp.where(allowed, bias, problem.replaced_score + (bias if problem.adds_masks else 0))
     padding = problem.padding(args)
 
     def lowest_at_padding(values: jax.Array) -> jax.Array:

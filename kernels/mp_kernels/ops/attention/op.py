@@ -50,6 +50,7 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
     window: tuple[int, int] | None
     masked_score: float
     bias_may_mask: bool
+    adds_masks: bool
     softcap: float | None
     dropout_rate: float
     shares_segments: bool
@@ -110,6 +111,7 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
             window=self.window,
             masked_score=self.masked_score,
             bias_may_mask=self.bias_may_mask,
+            adds_masks=self.adds_masks,
             operands=tuple(operands),
             gradients=tuple(name for name in self.out_dtypes if name.startswith("d")),
             softcap=self.softcap,

@@ -39,6 +39,8 @@ class AttentionProblem(Problem):
     Attributes:
         masked_score: Replaces the scores that a mask removes.
         bias_may_mask: Whether the bias may be as low as `masked_score`.
+        adds_masks: Whether `masked_score` is added to those scores instead, which then keep their gradient. That
+            matters in a row whose keys are all masked.
         shares_segments: Whether `query_segments` and `key_segments` are the same array.
         has_wide_segments: Whether they have 64 bits.
         bias_shape, mask_shape, dropout_shape: That operand's sizes as `[batch, heads, queries, keys]`, with 1
@@ -65,6 +67,7 @@ class AttentionProblem(Problem):
     mask_shape: tuple[int, ...] | None = None
     dropout_shape: tuple[int, ...] | None = None
     bias_may_mask: bool = False
+    adds_masks: bool = False
     shares_segments: bool = False
     has_wide_segments: bool = False
     centers_keys: bool = False
@@ -86,7 +89,8 @@ class AttentionProblem(Problem):
     @property
     def replaced_score(self) -> float:
         """The score that a kernel gives a masked key. Unless the bias competes, it loses to any real one."""
-        return self.masked_score if self.bias_may_mask else min(self.masked_score, MASKED_SCORE)
+        is_exact = self.bias_may_mask or self.adds_masks
+        return self.masked_score if is_exact else min(self.masked_score, MASKED_SCORE)
 
     def array_shapes(self) -> list[tuple[int, ...]]:
         width = max(self.head_dim, self.value_dim)

@@ -42,7 +42,7 @@ _QUERY, _KEY, _SCORES = "btgrh", "bsgh", "bgrts"
 class _Softmax(NamedTuple):
     weights: jax.Array
     logsumexp: jax.Array
-    allowed: jax.Array | None  # all the masks together
+    allowed: jax.Array | None  # where no mask has replaced the score
     cap_slope: jax.Array | None  # the derivative of the soft cap
     sink_weights: jax.Array | None
 
@@ -104,7 +104,9 @@ class InJnp:
         scores = self._product(args["query"], args["key"], _QUERY, _KEY, _SCORES)
         scores = rounded_product(scores, self.problem.scale)
         allowed, padding = self.problem.allowed(args, args["rows"]), self.problem.padding(args)
-        cap_slope = None
+        cap_slope = lowered = None
+        if self.problem.adds_masks:
+            lowered, allowed = allowed, None if padding is None else ~padding
         if (cap := self.problem.softcap) is not None:
             # A masked score may be NaN, which the derivative of the cap would pass on.
             bounded = jnp.tanh((scores if allowed is None else jnp.where(allowed, scores, 0)) / cap)
@@ -113,7 +115,9 @@ class InJnp:
             bias = args["bias"].astype(scores.dtype)
             ruled_out = bias == -jnp.inf if padding is None else (bias == -jnp.inf) | padding
             scores += jnp.where(ruled_out.all(-1, keepdims=True), MASKED_SCORE, bias)
-        if allowed is not None:
+        if lowered is not None:
+            scores += jnp.where(lowered, 0, np.asarray(self.problem.masked_score, scores.dtype))
+        elif allowed is not None:
             scores = jnp.where(allowed, scores, self.problem.masked_score)
         if padding is not None:
             scores = jnp.where(padding, -jnp.inf, scores)

@@ -56,7 +56,8 @@ class Units:
     """A scale that is a power of two commutes with rounding, so the exponential applies it at no cost."""
 
     def __init__(self, problem: AttentionProblem) -> None:
-        is_last_step = problem.bias_shape is None and problem.softcap is None and not problem.bias_may_mask
+        is_last_step = problem.bias_shape is None and problem.softcap is None
+        is_last_step &= not problem.bias_may_mask and not problem.adds_masks
         is_exact = 2.0**-20 <= problem.scale <= 1 and math.frexp(problem.scale)[0] == 0.5
         self.unit = problem.scale if is_last_step and is_exact else 1.0
         self.replaced = problem.replaced_score  # It is as low as it needs to be in either unit.
@@ -135,10 +136,15 @@ class Block:
             # Padding gets no weight even in a row whose other keys are all masked.
             result, tests = values, []
             for group, score in ((rules, self.problem.replaced_score), (limits, -math.inf)):
-                if group:
-                    tests.append(functools.reduce(jnp.logical_and, [test() for test in group]))
-                    result = where(tests[-1], result, score)
-            return use(Scores(result, cap_slope, functools.reduce(jnp.logical_and, tests)))
+                if not group:
+                    continue
+                holds = functools.reduce(jnp.logical_and, [test() for test in group])
+                if group is rules and self.problem.adds_masks:
+                    result = lax.select(holds, result, result + score)
+                else:
+                    tests.append(holds)
+                    result = where(holds, result, score)
+            return use(Scores(result, cap_slope, functools.reduce(jnp.logical_and, tests) if tests else None))
 
         return lax.cond(self.is_partial, masked, lambda: use(Scores(values, cap_slope, None)))
 
