@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from mp_core import compat
 from mp_core.casting import exemptions, fp8, rules, table
 from mp_core.casting.exemptions import Exemption
 from mp_core.casting.nesting import bodies, open_jaxpr

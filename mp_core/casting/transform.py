@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mp_core import compat, scope
+from mp_core import scope
 from mp_core.casting import closures
 from mp_core.casting import rules as rule_matching
 from mp_core.casting.calls import Call

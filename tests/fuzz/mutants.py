@@ -1,4 +1,4 @@
-"""Changes one op of a norm or of attention, and compares `fuse=True` with `fuse=False` on the result."""
+"""Changes one op of a norm, of attention or of a loss, and compares `fuse=True` with `fuse=False`."""
 
 import functools
 
@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 
 import mp_core as mp
 from tests.fuzz import comparison
-from tests.support import spellings
+from tests.support import losses, spellings
 from tests.support.fusion import fused_ops
 
 # Each is applied to an equation's result, or to one of its operands.
@@ -121,6 +121,13 @@ def one_row(fn):
     return lambda x, g, b: fn(x[0, :1], g, b)
 
 
+def with_head(loss):
+    def fn(x, w, bias, weights):
+        return losses.model(loss)({"x": x, "w": w, "bias": bias, "weights": weights})[0]
+
+    return fn
+
+
 _NORMS = spellings.RMS_NORMS | {f"layer norm, {name}": fn for name, fn in spellings.LAYER_NORMS.items()}
 _NORMS |= {"a sum": sum_and_norm, "a sum of one row": one_row(sum_and_norm)}
 _NORMS |= {"a layer norm of one row": one_row(spellings.LAYER_NORMS["jnp.var"])}
@@ -130,6 +137,10 @@ PATTERNS = [
     *(
         (f"given mask {i}", with_given_mask(change), (*spellings.QKV, spellings.MASK))
         for i, change in enumerate(spellings.MASKINGS)
+    ),
+    *(
+        (name, with_head(loss), list(losses.PARAMS.values()))
+        for name, loss in (losses.WEIGHTED_SUMS | losses.OTHERS).items()
     ),
 ]
 

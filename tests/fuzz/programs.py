@@ -40,9 +40,9 @@ class Inputs:
         return self.rounded(lax.conv_general_dilated(image, kernel, (1, 1), "SAME", **options))[0]
 
 
-def attention(a, b, p, masked=lambda s: s):
+def attention(a, b, p, masked=lambda s: s, softmax=jax.nn.softmax):
     scores = p.dot(a, b, "qd,kd->qk") / a.shape[1] ** 0.5
-    return p.dot(jax.nn.softmax(masked(scores)), b)
+    return p.dot(softmax(masked(scores)), b)
 
 
 def rms(a, axis=-1):
@@ -92,6 +92,12 @@ PRODUCTS = {
         a, b, p, lambda s: jnp.where(causal(a), s + jnp.where(p.mask, 0, -1e9), -1e9)
     ),
     "attention with a learned bias": lambda a, b, p: attention(a, b, p, lambda s: s + b[:, 0]),
+    "capped attention with dropout": lambda a, b, p: attention(
+        a, b, p, lambda s: 3 * jnp.tanh(s / 3), lambda s: jnp.where(p.mask, jax.nn.softmax(s) / 0.8, 0)
+    ),
+    "attention with a sink": lambda a, b, p: attention(
+        a, b, p, softmax=lambda s: jax.nn.softmax(jnp.hstack([s, jnp.full((len(s), 1), a[0, 0])]))[:, :-1]
+    ),
 }
 OTHERS = {
     "add": lambda a, b, p: (a + b) * 0.7,

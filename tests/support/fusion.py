@@ -8,7 +8,7 @@ import mp_core as mp
 from tests.support.accuracy import assert_accurate, normal
 from tests.support.tracing import with_gradients
 
-FUSED = ("rms_norm", "add_rms_norm", "layer_norm", "dot_product_attention")
+FUSED = ("rms_norm", "add_rms_norm", "layer_norm", "dot_product_attention", "linear_cross_entropy")
 # Attention in f16 rounds its operands, its weights, its result and their cotangents.
 F16_ROUNDINGS = 2e-3
 

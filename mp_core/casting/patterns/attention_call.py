@@ -157,7 +157,7 @@ class AttentionCall:
         )
 
     def _with_masked_rows(self, y: jax.Array, read: Read, bias: Any, sink: Any) -> jax.Array:
-        """The op averages a fully masked row's values. The traced code may give zeros or NaN in their place."""
+        """The op averages a fully masked row's values. The traced code may give zeros or NaN instead."""
         gives_zeros = self._masks_again and self.masks.may_hide_a_row(*self._lengths)
         if not gives_zeros and not self._may_give_nan:
             return y

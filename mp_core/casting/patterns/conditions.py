@@ -1,4 +1,4 @@
-"""Takes a mask apart into the conditions that it combines, whether it holds booleans, ones or large numbers."""
+"""Takes a mask apart into the conditions that it combines, whether it holds booleans or numbers."""
 
 import dataclasses
 import itertools
@@ -87,7 +87,7 @@ def _single(value: Value) -> TwoValued | None:
 
 
 def _combined(value: Value, depth: int, known: dict[Value, TwoValued | None]) -> TwoValued | None:
-    """Tries the operation on all the values of its operands, and looks for one case that differs from the rest."""
+    """Tries the operation on all its operands' values, and looks for one case that differs from the rest."""
     operands = value.operands
     varying: dict[int, TwoValued] = {}
     for i, operand in enumerate(operands):

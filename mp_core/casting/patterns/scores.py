@@ -42,7 +42,7 @@ class Scores:
 
     @property
     def masks_compete(self) -> bool:
-        """Whether there is a mask and also a bias that may act as one, so that a masked key can be the best."""
+        """Whether there is a mask and a bias that may act as one, so that a masked key can be the best."""
         return self.fill is not None and not self.lowest_bias > _HIGHEST_MASK
 
 

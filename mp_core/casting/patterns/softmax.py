@@ -25,7 +25,7 @@ def is_maximum(value: Value, x: Value, label: str, at_least: Value | float | Non
 
 
 def are_equal(a: Value, b: Value) -> bool:
-    """Also true of two selections between the same arrays, since `softmax(where=)` masks its operand twice."""
+    """Also true of two selections between the same arrays, which `softmax(where=)` makes."""
     if a == b or (a.constant is not None and a.constant == b.constant):
         return True
     is_selection = a.name == b.name == "select_n" and len(a.operands) == len(b.operands)

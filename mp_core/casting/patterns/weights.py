@@ -172,7 +172,7 @@ def _take_sink_column(found: Weights, side: int, regrouping: Regrouping) -> None
 
 
 def refuse_softmax(last: Node, why: str | None = None) -> None:
-    """Reports a near miss if a softmax lies between an earlier product and `last`, which is not understood."""
+    """Reports a near miss if a softmax lies between an earlier product and the unknown step `last`."""
     name = last.eqn.primitive.name if last.eqn else ""
     for node in _sources(last):
         is_call = node.flow is not None and node.eqn in node.flow.nested and node.name != "copy"

@@ -10,10 +10,13 @@ import pytest
 import mp_core as mp
 from mp_kernels.runtime.primitive import is_op
 from tests.support.accuracy import assert_accurate
+from tests.support.backends import needs_mosaic_gpu
 from tests.support.fusion import (
     F16_ROUNDINGS,
+    arrays,
     assert_fused,
     assert_left_alone,
+    assert_matches_f32,
     fused_ops,
     near_misses,
 )
@@ -217,6 +220,22 @@ def test_cudnn_does_not_get_a_mask_that_the_bias_may_tie_with():
             return mp.explain(fast, np.ones((4, 4, 4, 8), np.float32), BIAS, target="h100").rows[0].backend
 
     assert (backend(-1e9), backend(LOWEST)) == ("jnp", "cudnn")
+
+
+@needs_mosaic_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("fill", [-1e4, LOWEST])
+def test_the_kernel_adds_a_mask_that_the_code_adds(fill):
+    """The left padding spans a whole block, whose rows attend to every key and have a gradient."""
+    is_real = np.arange(260) >= 140
+
+    def fn(q, k, v):
+        return attention(q, k, v, lambda s: s + jnp.where(jnp.tri(260, dtype=bool) & is_real, 0, fill))
+
+    args = arrays(*[(1, 260, 1, 16)] * 3)
+    with mp.use_backend("mosaic_gpu", interpret=True):
+        assert mp.explain(mp.autocast(fn, "c=f16"), *args).rows[0].backend == "mosaic_gpu"
+        assert_matches_f32(fn, *args, bound=F16_ROUNDINGS)
 
 
 @pytest.mark.parametrize("garbage", [1e10, np.nan])

@@ -39,8 +39,8 @@ class AttentionProblem(Problem):
     Attributes:
         masked_score: Replaces the scores that a mask removes.
         bias_may_mask: Whether the bias may be as low as `masked_score`.
-        adds_masks: Whether `masked_score` is added to those scores instead, which then keep their gradient. That
-            matters in a row whose keys are all masked.
+        adds_masks: Whether `masked_score` is added to those scores instead, which then keep their gradient.
+            That matters in a row whose keys are all masked.
         shares_segments: Whether `query_segments` and `key_segments` are the same array.
         has_wide_segments: Whether they have 64 bits.
         bias_shape, mask_shape, dropout_shape: That operand's sizes as `[batch, heads, queries, keys]`, with 1
