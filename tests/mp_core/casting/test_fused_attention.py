@@ -2,6 +2,7 @@
 
 import functools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +74,16 @@ def test_the_parts_of_a_mask_reach_the_op_as_such(name, window, shapes):
     op, operands = fused_op(name)
     assert (op.is_causal, op.window) == (True, window)
     assert {name: x.aval.shape for name, x in list(operands.items())[3:]} == shapes
+
+
+def test_the_norms_of_the_queries_and_the_keys_are_both_fused():
+    layer, x = nn.MultiHeadDotProductAttention(2, normalize_qk=True), QKV[0].reshape(4, 4, 16)
+    params = jax.eval_shape(layer.init, jax.random.key(0), x)
+    assert fused_ops(mp.autocast(layer.apply, "c=bf16"), params, x) == [
+        "layer_norm",
+        "layer_norm",
+        "dot_product_attention",
+    ]
 
 
 def test_dropout_keeps_its_shape_and_its_rate():
