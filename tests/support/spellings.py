@@ -227,6 +227,12 @@ ATTENTIONS = {
     "a sink in the sum": sink_in_the_sum,
     "a sink of zero": functools.partial(attention, softmax=softmax_plus_one),
     "softmax with where": functools.partial(attention, softmax=lambda s: jax.nn.softmax(s, where=MASK)),
+    "softmax with where, and a learned bias": lambda q, k, v: attention(
+        q, k, v, lambda s: s + v[0], softmax=lambda s: jax.nn.softmax(s, where=MASK)
+    ),
+    "the reciprocal of the sum": functools.partial(
+        attention, softmax=lambda s: (lambda e: e * jnp.reciprocal(e.sum(-1, keepdims=True)))(jnp.exp(s))
+    ),
     "masked before and after": functools.partial(
         attention, scores=lambda s: jnp.where(MASK, s, -1e9), weights=lambda w: jnp.where(MASK, w, 0)
     ),

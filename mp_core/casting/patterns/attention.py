@@ -78,9 +78,16 @@ def _replacement(
     for x in (whole, query, key):
         sizes |= regrouping.sizes(x.labels, x.node.aval.shape)
     of_sink = regrouping.flat(sink.labels if isinstance(sink, Term) else ())
+    if KEYS in of_sink:
+        raise NearMiss(anchor, PATTERN, "its sink differs between the keys")
     axes = _axes(whole, (query, key, value, *others), features, parts, of_sink, sizes, regrouping)
     if axes.queries is None and _length(sizes[axes.repeats]) > _MOST_REPEATS:
         raise NearMiss(anchor, PATTERN, "its sink differs between the queries")
+    if axes.queries is axes.repeats is None and _leading(key, FEATURES) != _leading(value, features):
+        # This is how a router mixes its experts' results. The op would run once for each token.
+        raise NearMiss(
+            anchor, PATTERN, "it has no axis of queries, and its keys and values differ in their axes"
+        )
     if axes.repeats is None and (pair := _without_repeated_heads(key, value, axes.heads)) is not None:
         key, value = pair
     sorted_masks = masks.sort(parts.masks, axes.queries, (axes.heads, axes.repeats), regrouping)
@@ -107,6 +114,10 @@ def _replacement(
 
     casts = dict.fromkeys(range(3), np.dtype(policy.compute_dtype))
     return Match(anchor, [given.atom for given in inputs], [root], run, casts)
+
+
+def _leading(value: Value, features: str) -> set[str | None]:
+    return set(value.labels) - {None, features}
 
 
 def _term(value: Value, anchor: Node) -> Term:

@@ -65,8 +65,9 @@ def _quotient(value: Value) -> tuple[Value, Value] | None:
     """Splits an exponential that is divided by a sum into those two."""
     pairs = [value.operands] if value.name == "div" else []
     for a, b in (value.operands, value.operands[::-1]) if value.name == "mul" else ():
-        if b.name == "div" and b.operands[0].constant == 1:
-            pairs.append([a, b.operands[1]])
+        is_power = b.name == "integer_pow" and b.node.eqn.params["y"] == -1
+        if is_power or (b.name == "div" and b.operands[0].constant == 1):
+            pairs.append([a, b.operands[-1]])
     for exponentials, total in pairs:
         if exponentials.name == "exp" and any(x.name == "reduce_sum" for x in _summands(total)):
             return exponentials, total
@@ -178,12 +179,14 @@ def refuse_softmax(last: Node, why: str | None = None) -> None:
         is_call = node.flow is not None and node.eqn in node.flow.nested and node.name != "copy"
         if is_call and _is_softmax_alone(node.flow.nested[node.eqn]):
             anchor, reason = node, f"its softmax is inside {node.eqn.primitive.name}, apart from its products"
-        elif node.name == "exp" and (total := _sum_near(node)) is not None:
+        elif node.name in ("exp", "exp2") and (total := _sum_near(node)) is not None:
             anchor, reason = (
                 total,
                 f"its weights pass through {name} after the softmax, and that is not dropout",
             )
-            if node is last:
+            if node.name == "exp2":
+                reason = "its softmax is written with exp2"
+            elif node is last:
                 reason = "its exponentials are not divided by their sum before the second product"
         else:
             continue
@@ -196,7 +199,7 @@ def _sources(first: Node) -> list[Node]:
     found = [first]
     for node in found:
         if node.name != "dot_general" and len(found) < _MOST_SEARCHED:
-            found += [x for x in node.operands if x not in found and _size(x) >= _size(first)]
+            found += [x for x in node.operands if x not in found and 2 * _size(x) >= _size(first)]
     return found
 
 

@@ -43,7 +43,7 @@ from tests.support.spellings import (
     slow_except(
         ATTENTIONS,
         *("boolean mask", "repeated key heads", "scan", "dropout in linen", "a sink as the last column"),
-        *("softmax with where", "merged heads", "packed", "one additive array"),
+        *("softmax with where, and a learned bias", "merged heads", "packed", "one additive array"),
     ),
 )
 def test_a_spelling(name):
@@ -116,7 +116,26 @@ def softmax_with_epsilon(s):
     return e / (e.sum(-1, keepdims=True) + 0.1)
 
 
+def sink_for_each_key(s):
+    e = jnp.exp(s)
+    return e / (e.sum(-1, keepdims=True) + jnp.exp(jnp.arange(4.0)))
+
+
+def dropout_before_the_sink_is_dropped(s):
+    joined = jnp.concatenate([s, jnp.zeros_like(s[..., :1])], -1)
+    return (jax.nn.softmax(joined) * np.float32([1, 0, 1, 1, 1]))[..., :-1]
+
+
 NEAR_MISSES = {
+    "a sink for each key": ("between the keys", functools.partial(attention, softmax=sink_for_each_key)),
+    "dropout on the sink": (
+        "pass through mul",
+        functools.partial(attention, softmax=dropout_before_the_sink_is_dropped),
+    ),
+    "a mixture of experts": (
+        "no axis of queries",
+        lambda q, k, v: jnp.einsum("te,ted->td", jax.nn.softmax(q[0, 0] @ k[0, 0]), v[0]),
+    ),
     "returned weights": ("used elsewhere", returns_weights),
     "a gate": ("pass through mul", functools.partial(attention, weights=lambda w: w * BIAS)),
     "a bias inside the cap": ("before the soft cap", with_scores(lambda s: soft_cap(s + BIAS))),

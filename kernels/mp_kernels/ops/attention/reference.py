@@ -122,11 +122,13 @@ class InJnp:
         if padding is not None:
             scores = jnp.where(padding, -jnp.inf, scores)
         sinks = args["sinks"].astype(scores.dtype)[..., None, None] if "sinks" in args else None
-        peak = scores.max(-1, keepdims=True, initial=-jnp.inf)
+        peak = scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min)
         peak = lax.stop_gradient(peak if sinks is None else jnp.maximum(peak, sinks))
         exponentials = jnp.exp(scores - peak)
         total = exponentials.sum(-1, keepdims=True)
         sink_weights = None
+        if sinks is None and self.problem.masked_score == -np.inf:
+            total = jnp.where(total == 0, 1, total)  # A fully masked row has no weights.
         if sinks is not None:
             total += jnp.exp(sinks - peak)
             sink_weights = jnp.exp(sinks - peak) / total
