@@ -83,7 +83,7 @@ def nested_uses(eqn: JaxprEqn, uses: Mapping[Any, Use]) -> tuple[list[Use], list
 
 def _operand_uses(eqn: JaxprEqn, uses: Mapping[Any, Use]) -> list[Use]:
     name = eqn.primitive.name
-    if table.is_product(eqn) or (is_op(eqn) and hasattr(eqn.params["op"], "precision")):
+    if table.is_product(eqn) or (is_op(eqn) and eqn.params["op"].has_products):
         return [Use.PRODUCT] * len(eqn.invars)
     use = functools.reduce(operator.or_, (uses.get(var, Use.NOTHING) for var in eqn.outvars), Use.NOTHING)
     if name not in _BEFORE_SOFTMAX:

@@ -18,7 +18,7 @@ from mp_core.inspection import shardings
 from mp_core.inspection.shardings import Stated
 from mp_kernels.core import sharding
 from mp_kernels.core.chips import Chip
-from mp_kernels.core.op import Composite, XlaTarget
+from mp_kernels.core.op import XlaTarget
 from mp_kernels.runtime import lowering, partition
 from mp_kernels.runtime.primitive import by_name, inheriting, is_op
 
@@ -94,7 +94,7 @@ def _walk(
             eqn, exemption or exemptions.of_unrecorded(eqn), devices, shardings.of_operands(eqn, stated)
         )
         stated |= shardings.of_results(eqn, stated)
-        if is_op(eqn) and isinstance(eqn.params["op"], Composite):
+        if is_op(eqn) and eqn.params["op"].is_composite:
             for part in _parts(own, chip):
                 yield dataclasses.replace(
                     part, eqn=part.eqn.replace(source_info=eqn.source_info), exemption=exemption

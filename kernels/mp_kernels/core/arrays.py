@@ -18,6 +18,16 @@ def widened(dtype: DTypeLike) -> np.dtype:
     return F32 if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 else dtype
 
 
+def without_half(dtype: np.dtype) -> np.dtype:
+    return F32 if dtype in (BF16, F16) else dtype
+
+
+def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Casts to `dtype`. From complex to real it takes the real part, as a real factor's gradient needs."""
+    drops = jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating)
+    return (x.real if drops else x).astype(dtype)
+
+
 def rounded_product(x: jax.Array, factor: float) -> jax.Array:
     """`x * factor`, for values from which a softmax will subtract their maximum.
 

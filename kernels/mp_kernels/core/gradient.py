@@ -2,21 +2,17 @@
 
 import abc
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax
-from jax.sharding import PartitionSpec
 
 from mp_kernels.core import sharding
 from mp_kernels.core.labels import Labels
-from mp_kernels.core.op import Avals, Call, CustomJvp, CustomTranspose, Dtypes, Named, ShardedResults
+from mp_kernels.core.op import Avals, Call, Dtypes, Named, Op
 
 
-class IgnoresShardings(ShardedResults):
+class IgnoresShardings(Op):
     """An op whose `reference` is not written for sharded types. XLA partitions it as under Auto axes."""
-
-    def result_spec(self) -> PartitionSpec | None:
-        return None
 
     def sharded_reference(self, args: Named) -> Named:
         types = sharding.result_types(self, {name: jax.typeof(arg) for name, arg in args.items()})
@@ -30,7 +26,7 @@ class IgnoresShardings(ShardedResults):
             )
 
 
-class CustomGradient(CustomJvp, IgnoresShardings):
+class CustomGradient(IgnoresShardings):
     """An op with one differentiable result, "y". `grad` keeps its operands and `saved_results`."""
 
     saved_results: ClassVar[tuple[str, ...]] = ()
@@ -52,7 +48,7 @@ class CustomGradient(CustomJvp, IgnoresShardings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Tangent(IgnoresShardings, CustomTranspose):
+class _Tangent(IgnoresShardings):
     """The tangent of `op`. Under `jax.grad` it never runs, because JAX transposes it into `op.gradient`."""
 
     op: CustomGradient
@@ -73,6 +69,12 @@ class _Tangent(IgnoresShardings, CustomTranspose):
         return {
             "y": jax.jvp(lambda moving: self.op.reference(primals | moving)["y"], [moving], [tangents])[1]
         }
+
+    def rounds_inside(self) -> bool:
+        return self.op.rounds_inside()
+
+    def in_f32(self) -> Self:
+        return dataclasses.replace(super().in_f32(), op=self.op.in_f32())
 
     def transpose(self, call: Call, cotangents: Named, known: Named, linear: Avals) -> Named:
         wanted = {name.removeprefix("d"): aval for name, aval in linear.items()}

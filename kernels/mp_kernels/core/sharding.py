@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
 
 from mp_kernels.core.labels import Axes, Labels, Reduction
-from mp_kernels.core.op import Avals, Contraction, Op, ShardedResults, TreeOp
+from mp_kernels.core.op import Avals, Contraction, Op
 
 # For each dimension of an array, the mesh axes that split it.
 Spec = tuple[Axes, ...]
@@ -97,7 +97,7 @@ def plan(
     forbidden = set(labels.never_split() if for_kernel else ())
     # A mesh axis splits one label. If it split both the tokens and the vocabulary of a loss, each token would
     # meet only a part of the vocabulary. The leaves of a pytree never meet, so each has the mesh to itself.
-    groups = labels.operands.values() if isinstance(op, TreeOp) else [tuple(sizes)]
+    groups = labels.operands.values() if op.leaves else [tuple(sizes)]
     mesh_axes_in_use: dict[str, list[set[str]]] = {}
     for group in groups:
         in_use: set[str] = set()
@@ -206,7 +206,7 @@ def splits_of(labels: Axes, spec: PartitionSpec) -> list[Split]:
 
 def wanted_specs(op: Op) -> dict[str, PartitionSpec]:
     """The shardings that the caller has named for the op's results."""
-    spec = op.result_spec() if isinstance(op, ShardedResults) else None
+    spec = op.result_spec()
     return {} if spec is None else dict.fromkeys(op.out_dtypes, spec)
 
 

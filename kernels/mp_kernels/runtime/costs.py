@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from mp_kernels.core import sharding
 from mp_kernels.core.labels import Axes
-from mp_kernels.core.op import Avals, Op, TreeOp
+from mp_kernels.core.op import Avals, Op
 from mp_kernels.core.sharding import Plan, Spec, device_count
 
 # An H100 does about this many multiply-adds in the time that it receives one byte over NVLink.
@@ -30,7 +30,7 @@ def cheapest_plan(
 ) -> Plan:
     """Takes the arguments of `sharding.plan`. A result that is missing from `wanted` is to be replicated."""
     first = sharding.plan(op, avals, mesh_shape, wanted, for_kernel=for_kernel)
-    if isinstance(op, TreeOp):
+    if op.leaves:
         return first  # Every leaf stays where it is.
     labels = op.labels()
     sizes = labels.label_sizes(avals)

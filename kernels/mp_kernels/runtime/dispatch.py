@@ -13,7 +13,7 @@ from mp_kernels.backends.table import BACKENDS, Backend
 from mp_kernels.core.chips import CHIPS, Chip
 from mp_kernels.core.errors import Refusal, describe
 from mp_kernels.core.family import Family, Problem
-from mp_kernels.core.op import Avals, Composite, KernelOp, Named, Op, TreeOp
+from mp_kernels.core.op import Avals, KernelOp, Named, Op
 from mp_kernels.runtime.tuning import cache
 
 # Kernels index with int32.
@@ -71,7 +71,7 @@ def choose(op: Op, avals: Avals, request: Request, site: Site) -> Choice:
     """Chooses a backend for one device's operands, or raises `UnsupportedError` if a required one refuses."""
     if request.backend == "jnp":
         return Choice("jnp", "asked for")
-    if not isinstance(op, KernelOp | TreeOp):
+    if not isinstance(op, KernelOp):
         return Choice("jnp", "this op has no kernel")
     if is_empty(op, avals):
         return Choice("jnp", "empty arrays need no kernel")
@@ -84,18 +84,18 @@ def choose(op: Op, avals: Avals, request: Request, site: Site) -> Choice:
     if isinstance(outcome, Choice):
         return outcome
     # A pytree op computes refused leaves in jnp, even if that turns out to be all of them.
-    if request.required and not (outcome.about_operands and isinstance(op, TreeOp)):
+    if request.required and not (outcome.about_operands and op.leaves):
         raise outcome.error(op.name, request.backend)
     return Choice("jnp", f"{request.backend} {outcome.reason}")
 
 
 def check_at_call(op: Op, avals: Avals, request: Request) -> None:
     """Raises the refusals that hold on every chip and mesh, so that the traceback points at the call."""
-    if not request.required or request.backend not in BACKENDS or isinstance(op, Composite):
+    if not request.required or request.backend not in BACKENDS or op.is_composite:
         return
-    if not isinstance(op, KernelOp | TreeOp) or request.backend not in op.family.modules:
+    if not isinstance(op, KernelOp) or request.backend not in op.family.modules:
         raise _NO_KERNEL.error(op.name, request.backend)
-    if isinstance(op, KernelOp) and not is_empty(op, avals):
+    if not op.leaves and not is_empty(op, avals):
         backend = BACKENDS[request.backend]
         if refusal := backend.version_refusal() or _dtype_refusal(op.family, backend, op.problem(avals)):
             raise _with_operands(refusal, avals).error(op.name, request.backend)
@@ -103,9 +103,9 @@ def check_at_call(op: Op, avals: Avals, request: Request) -> None:
 
 def run(op: Op, choice: Choice, request: Request, args: Named) -> Named:
     """Traces the chosen kernel."""
-    assert isinstance(op, KernelOp | TreeOp)
+    assert isinstance(op, KernelOp)
     launch = functools.partial(_launch, op.family, choice, request.interpret)
-    return op.in_kernel(launch, choice.leaves, args) if isinstance(op, TreeOp) else op.in_kernel(launch, args)
+    return op.with_accepted(choice.leaves).in_kernel(launch, args)
 
 
 def _launch(family: Family, choice: Choice, interpret: bool, *arrays: jax.Array) -> Sequence[jax.Array]:
@@ -122,22 +122,17 @@ def _launch(family: Family, choice: Choice, interpret: bool, *arrays: jax.Array)
     )
 
 
-def whole_problem(op: KernelOp | TreeOp, avals: Avals) -> Problem:
-    """The problem for all of the operands. Timings are stored under it."""
-    return op.problem(avals, op.leaves) if isinstance(op, TreeOp) else op.problem(avals)
+def is_empty(op: KernelOp, avals: Avals) -> bool:
+    return not op.leaves and any(aval.size == 0 for aval in avals.values())
 
 
-def is_empty(op: KernelOp | TreeOp, avals: Avals) -> bool:
-    return isinstance(op, KernelOp) and any(aval.size == 0 for aval in avals.values())
-
-
-def _choose_auto(op: KernelOp | TreeOp, avals: Avals, site: Site) -> Choice:
+def _choose_auto(op: KernelOp, avals: Avals, site: Site) -> Choice:
     chip = site.chip
     if _has_symbolic_shape(avals):
         return Choice("jnp", "kernels need concrete shapes")
     if site.exporting:
         return Choice("jnp", "an exported program with kernels would not be portable")
-    problem = whole_problem(op, avals)
+    problem = op.problem(avals)
     # A timing holds for the shapes on one device, and under Auto axes those are not known yet.
     if not site.auto_devices and (winner := cache.lookup(chip, op.name, problem)) is not None:
         if winner.backend == "jnp":
@@ -185,12 +180,12 @@ def _with_shortcut(family: Family, choice: Choice, site: Site) -> Choice:
 
 
 def _try_backend(
-    op: KernelOp | TreeOp, avals: Avals, request: Request, site: Site, reason: str, tuned_tiles: Any = None
+    op: KernelOp, avals: Avals, request: Request, site: Site, reason: str, tuned_tiles: Any = None
 ) -> Choice | Refusal:
     backend, chip = BACKENDS[request.backend], site.chip
     if backend.name not in op.family.modules:
         return _NO_KERNEL
-    if isinstance(op, KernelOp) and (refusal := op.refusal_of_all_kernels()):
+    if refusal := op.refusal_of_all_kernels():
         return refusal
     if request.interpret and not backend.is_pallas:
         return Refusal("has no interpreter")
@@ -210,15 +205,15 @@ def _try_backend(
         functools.partial(_problem_refusal, op.family, backend, chip, site.auto_devices or 1)
     )
     leaves: tuple[str, ...] = ()
-    if isinstance(op, TreeOp):
-        refusals = {leaf: refusal_of(op.problem(avals, [leaf])) for leaf in op.leaves}
+    if op.leaves:
+        refusals = {leaf: refusal_of(op.with_accepted([leaf]).problem(avals)) for leaf in op.leaves}
         leaves = tuple(leaf for leaf in op.leaves if refusals[leaf] is None)
         if refusal := next(filter(None, refusals.values()), None):
             if not leaves:
                 return refusal
             refused = len(refusals) - len(leaves)
             reason += f"; {refused} of {len(refusals)} leaves go to jnp ({backend.name} {refusal.reason})"
-        problem = op.problem(avals, leaves)
+        problem = op.with_accepted(leaves).problem(avals)
     elif refusal := refusal_of(problem := op.problem(avals)):
         return _with_operands(refusal, avals)
 

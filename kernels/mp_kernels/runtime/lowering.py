@@ -1,8 +1,7 @@
-"""Lowers an op to MLIR: identifies the chip, chooses the backend, and traces the kernel or the jnp code."""
+"""Lowers an op to MLIR: reads the chip and the operands, chooses the backend, and traces its code."""
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from mp_kernels import compat
 from mp_kernels.backends.table import BACKENDS, without_deprecation_warning
 from mp_kernels.core import chips, sharding
 from mp_kernels.core.chips import Chip
-from mp_kernels.core.op import Arrays, Call, Composite, KernelOp, Named, Op, TreeOp, XlaForm, XlaTarget
+from mp_kernels.core.op import Arrays, Call, KernelOp, Named, Op, XlaTarget
 from mp_kernels.runtime import auto_axes, dispatch, partition
 from mp_kernels.runtime.dispatch import Choice, Request, Site
 from mp_kernels.runtime.partition import Mode, Placement
@@ -40,29 +39,26 @@ def lower(
     platforms = compat.lowering_platforms(ctx)
     platform = platforms[0] if len(platforms) == 1 else "several platforms at once"
     chip = chips.identify(platform, abstract_device, devices)
-    if isinstance(op, TreeOp):
-        op = op.with_donated([name for name, value in values.items() if compat.is_donated(value)])
-
-    count = compat.device_count(ctx)
     stated = _stated_shardings(values) if follows_stated_shardings(op, request, platform == "tpu") else {}
+    if isinstance(op, KernelOp):
+        op = op.with_donated([leaf for leaf in op.leaves if compat.is_donated(values[leaf])])
+    # XLA fuses a cast to f32 into its own code, but it would have to write the f32 copy for a GPU kernel.
+    widened = op.leaves if platform == "cuda" else ()
+    narrow = {leaf: source for leaf in widened if (source := compat.before_widening(values[leaf]))}
 
-    def decide(request: Request) -> tuple[Placement, Choice]:
-        placement = partition.place(op, avals, chip, mesh, count, stated)
-        site = dataclasses.replace(placement.site, exporting=compat.is_exporting(ctx))
-        choice = dispatch.choose(placement.op, placement.avals, request, site)
-        return dataclasses.replace(placement, site=site), choice
+    # The backend is chosen for the traced dtypes, because `explain` and `autotune` can see only those.
+    placement = partition.place(op, avals, chip, mesh, compat.device_count(ctx), stated)
+    site = dataclasses.replace(placement.site, exporting=compat.is_exporting(ctx))
+    placement = dataclasses.replace(placement, site=site)
+    choice = dispatch.choose(placement.op, placement.avals, request, site)
 
-    placement, choice = decide(request)
-    if isinstance(op, TreeOp) and choice.backend != "jnp" and platform == "cuda":
-        # XLA fuses a cast to f32 into its own code, but it would have to write the f32 copy for a kernel.
-        narrow = {leaf: source for leaf in op.leaves if (source := compat.before_widening(values[leaf]))}
-        for leaf, (value, dtype) in narrow.items():
-            values[leaf], avals[leaf] = value, avals[leaf].update(dtype=dtype)
-        if narrow:
-            placement, choice = decide(dataclasses.replace(request, backend=choice.backend))
-
+    narrow = narrow if choice.backend != "jnp" else {}
+    for leaf, (value, dtype) in narrow.items():
+        values[leaf], avals[leaf] = value, avals[leaf].update(dtype=dtype)
     # Only `auto` puts a shortcut in front of a kernel.
-    runner = _OnDevice(inheriting, request, "auto" if choice.otherwise else choice.backend, chip, devices)
+    backend = "auto" if choice.otherwise else choice.backend
+    fitted = None if narrow or placement.mode is Mode.AUTO else choice
+    runner = _OnDevice(inheriting, request, backend, fitted, chip, devices)
 
     def traced(*args: jax.Array) -> Arrays:
         results = _apply(op, runner, placement, choice, dict(zip(labels.operands, args, strict=True)))
@@ -80,7 +76,7 @@ def lower(
 
 def follows_stated_shardings(op: Op, request: Request, on_tpu: bool) -> bool:
     """Whether an op may run a TPU kernel, which under Auto axes needs the program to state the shardings."""
-    if not isinstance(op, KernelOp | TreeOp) or "mosaic_tpu" not in op.family.modules:
+    if not isinstance(op, KernelOp) or "mosaic_tpu" not in op.family.modules:
         return False
     return request.backend == "mosaic_tpu" or (on_tpu and request.backend == "auto")
 
@@ -95,26 +91,25 @@ def _stated_shardings(values: Mapping[str, Any]) -> dict[str, NamedSharding]:
 
 @dataclasses.dataclass(frozen=True)
 class _OnDevice:
-    """Applies an op to one device's operands, with the backend that was chosen for the whole op."""
+    """Applies an op to one device's operands, with the backend that was chosen for the whole op.
+
+    Attributes:
+        fitted: The choice with its tiles, or None if the kernel's operands are not those that it was made
+            for: XLA has yet to split them, or their casts are skipped. The tiles are then picked here.
+    """
 
     inheriting: Callable[[Request], Call] = dataclasses.field(repr=False)
     request: Request
     backend: str
+    fitted: Choice | None
     chip: Chip
     devices: Sequence[Any] = dataclasses.field(repr=False, compare=False)
 
     def __call__(self, op: Op, args: Named) -> Named:
-        if isinstance(op, Composite):
-            return op.expand(self.inheriting(self.request), args, XlaTarget(self.chip))
-        # The shards' shapes were unknown when the backend was chosen, and the tiles depend on them.
         chosen = dataclasses.replace(self.request, backend=self.backend)
-        return self.as_chosen(dispatch.choose(op, args, chosen, Site(self.chip)), op, args)
-
-    def as_chosen(self, choice: Choice, op: Op, args: Named) -> Named:
-        if isinstance(op, Composite):
-            return self(op, args)
+        choice = self.fitted or dispatch.choose(op, args, chosen, Site(self.chip))
         if choice.backend == "jnp":
-            return _in_xla(op, args, XlaTarget(self.chip))
+            return op.expand(self.inheriting(self.request), args, XlaTarget(self.chip))
         with _kernel_context(choice.backend, self.chip, self.devices):
             return dispatch.run(op, choice, self.request, args)
 
@@ -124,7 +119,7 @@ def _runs_on_shards(op: Op, request: Request, placement: Placement, choice: Choi
     if choice.backend != "jnp":
         return True
     if placement.mode is not Mode.AUTO:
-        return isinstance(op, Composite)
+        return op.is_composite
     site = placement.site
     # Other programs stay free of our custom call, so that they can be exported or compiled elsewhere.
     is_plain = request.backend == "jnp" or request.interpret or site.exporting
@@ -134,16 +129,14 @@ def _runs_on_shards(op: Op, request: Request, placement: Placement, choice: Choi
 
 def _apply(op: Op, runner: _OnDevice, placement: Placement, choice: Choice, args: Named) -> Named:
     """Traces the op with the chosen backend, on one device or across a mesh."""
-    request, mesh, as_chosen = runner.request, placement.mesh, functools.partial(runner.as_chosen, choice)
+    request, mesh = runner.request, placement.mesh
     if placement.mode is Mode.SINGLE_DEVICE:
-        return as_chosen(op, args)
+        return runner(op, args)
     if not _runs_on_shards(op, request, placement, choice):
         target = XlaTarget(runner.chip, False, placement.may_split_reductions, placement.devices)
-        if isinstance(op, Composite):
-            return op.expand(runner.inheriting(request), args, target)
-        return _in_xla(op, args, target)
+        return op.expand(runner.inheriting(request), args, target)
     if placement.plan is not None:
-        return partition.over_known_shardings(op, as_chosen, mesh, placement.plan, args)
+        return partition.over_known_shardings(op, runner, mesh, placement.plan, args)
     if request.interpret and BACKENDS[choice.backend].interpreted_on_host:
         return runner(op, args)
     job = auto_axes.Job(
@@ -159,10 +152,6 @@ def _apply(op: Op, runner: _OnDevice, placement: Placement, choice: Choice, args
         precision=jax.default_matmul_precision.value,
     )
     return auto_axes.apply(job, args)
-
-
-def _in_xla(op: Op, args: Named, target: XlaTarget) -> Named:
-    return op.in_xla(args, target) if isinstance(op, XlaForm) else op.reference(args)
 
 
 @contextlib.contextmanager

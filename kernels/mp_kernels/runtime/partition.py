@@ -11,8 +11,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from mp_kernels.core import sharding
 from mp_kernels.core.arrays import widened
 from mp_kernels.core.chips import Chip
-from mp_kernels.core.labels import Reduction
-from mp_kernels.core.op import Arrays, Avals, Call, CustomShards, Dtypes, Named, Op, TreeOp
+from mp_kernels.core.op import Arrays, Avals, Call, Named, Op
 from mp_kernels.core.sharding import Plan, partition_spec
 from mp_kernels.runtime.dispatch import Site
 
@@ -80,7 +79,7 @@ def place(
     )
     site = Site(chip, split_operand=sharding.split_where_needed_whole(op, avals))
     planned = sharding.plan(op, avals, mesh.shape, sharding.wanted_specs(op))
-    local, shards = _per_device(op, planned), planned.shard_types(avals)
+    local, shards = op.per_device(planned), planned.shard_types(avals)
     local_avals = {name: shards[name] for name in local.labels().operands}
     return Placement(
         mode, site, local, local_avals, count, splits_reduction or mode is Mode.STATED, mesh, planned
@@ -140,29 +139,18 @@ def over_known_shardings(op: Op, call: Call, mesh: AbstractMesh, planned: Plan, 
     return dict(zip(planned.results, mapped(*operands), strict=True))
 
 
-def _per_device(op: Op, planned: Plan) -> Op:
-    if isinstance(op, CustomShards):
-        return op.per_device(planned)
-    # Partial sums are added in f32, and are rounded once afterwards.
-    sums = [name for name, kind in planned.reductions.items() if kind is Reduction.SUM and planned.axes(name)]
-    wide = {name: widened(op.out_dtypes[name]) for name in sums}
-    return dataclasses.replace(op, out_dtypes=Dtypes(op.out_dtypes | wide))
-
-
 def on_shards(op: Op, call: Call, planned: Plan, shards: Arrays) -> Arrays:
     """One device's work, followed by the collectives that combine it with the other devices'."""
-    args, local = dict(zip(planned.operands, shards, strict=True)), _per_device(op, planned)
+    args, local = dict(zip(planned.operands, shards, strict=True)), op.per_device(planned)
     partial = call(local, {name: args[name] for name in local.labels().operands})
-    if isinstance(op, CustomShards):
-        results = op.combine(partial, planned, args)
-        return [results[name] for name in planned.results]
-    return [planned.combine(partial[name], name).astype(op.out_dtypes[name]) for name in planned.results]
+    results = op.combine(partial, planned, args)
+    return [results[name] for name in planned.results]
 
 
 def match_varying_axes(op: Op, args: Named) -> Named:
     """Inside `shard_map`, casts the operands so that they all vary along the same mesh axes."""
     avals = {name: jax.typeof(arg) for name, arg in args.items()}
-    if isinstance(op, TreeOp) or not (joint := sharding.varying_axes(avals.values())):
+    if op.leaves or not (joint := sharding.varying_axes(avals.values())):
         return args
 
     def cast(name: str, arg: jax.Array) -> jax.Array:

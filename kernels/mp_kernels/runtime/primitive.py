@@ -20,17 +20,10 @@ from mp_kernels.core import sharding
 from mp_kernels.core.errors import Refusal
 from mp_kernels.core.op import (
     Arrays,
-    Batchable,
     Call,
     Contraction,
-    CustomJvp,
-    CustomTranspose,
     Named,
     Op,
-    TreeOp,
-    reference_jvp,
-    reference_transpose,
-    typed_reference,
 )
 from mp_kernels.runtime import dispatch, lowering, partition
 from mp_kernels.runtime.dispatch import Request
@@ -48,7 +41,7 @@ def _apply(op: Op, request: Request, args: Named) -> Named:
         if request.required and request.backend in BACKENDS:
             refusal = Refusal("takes no unreduced or reduced shardings", "jax.reshard on the operands first")
             raise refusal.error(op.name, request.backend)
-        return typed_reference(op, args)
+        return op.sharded_reference(args)
     labels, args = op.labels(), partition.match_varying_axes(op, args)
     results = _bind(op, request, *(args[name] for name in labels.operands))
     return dict(zip(labels.results, results, strict=True))
@@ -70,7 +63,7 @@ def _bind(op: Op, request: Request, *args: jax.Array) -> Arrays:
 
 def _reads_its_operands(op: Op, request: Request, args: Arrays) -> bool:
     """Whether lowering the op has to look at where its operands come from."""
-    if isinstance(op, TreeOp):
+    if op.leaves:
         return True
     mesh = sharding.mesh_of(map(jax.typeof, args))
     device = mesh.abstract_device
@@ -108,8 +101,7 @@ def _abstract_eval(*avals: Any, op: Op, request: Request) -> list[Any]:
 
 def _jvp(primals: Arrays, tangents: Sequence[Any], *, op: Op, request: Request) -> Any:
     nonzero = {name: t for name, t in by_name(op, tangents).items() if type(t) is not ad.Zero}
-    rule = op.jvp if isinstance(op, CustomJvp) else functools.partial(reference_jvp, op)
-    results, out = rule(inheriting(request), by_name(op, primals), nonzero)
+    results, out = op.jvp(inheriting(request), by_name(op, primals), nonzero)
     names = op.labels().results
     return [results[name] for name in names], [
         out[name] if name in out else ad.Zero(jax.typeof(results[name]).to_tangent_aval()) for name in names
@@ -123,10 +115,7 @@ def _transpose(cotangents: Sequence[Any], *args: Any, op: Op, request: Request) 
         return [None] * len(args)
     linear = {name: arg.aval for name, arg in named.items() if ad.is_undefined_primal(arg)}
     known = {name: arg for name, arg in named.items() if name not in linear}
-    if isinstance(op, CustomTranspose):
-        out = op.transpose(inheriting(request), nonzero, known, linear)
-    else:
-        out = reference_transpose(op, nonzero, known, linear)
+    out = op.transpose(inheriting(request), nonzero, known, linear)
     return [_sharded_like(out[name], linear[name]) if name in out else None for name in named]
 
 
@@ -141,8 +130,8 @@ def _batch(axis: Any, args: Arrays, dims: Sequence[int | None], *, op: Op, reque
     mapped = {name: dim for name, dim in by_name(op, dims).items() if dim is not None}
     if not mapped:
         return _bind(op, request, *args), [None] * len(names)
-    if isinstance(op, Batchable):
-        batched_op, needs_axis = op.batched(mapped, axis.explicit_mesh_axis)
+    if batched := op.batched(mapped, axis.explicit_mesh_axis):
+        batched_op, needs_axis = batched
         for name in needs_axis:
             if name in mapped:
                 named[name] = jnp.moveaxis(named[name], mapped[name], 0)
@@ -150,7 +139,7 @@ def _batch(axis: Any, args: Arrays, dims: Sequence[int | None], *, op: Op, reque
                 named[name] = jax.lax.broadcast(named[name], (axis.size,))
         results = _apply(batched_op, request, named)
     else:
-        results = jax.vmap(lambda *xs: typed_reference(op, by_name(op, xs)), tuple(dims))(*args)
+        results = jax.vmap(lambda *xs: op.sharded_reference(by_name(op, xs)), tuple(dims))(*args)
     return [results[name] for name in names], [0] * len(names)
 
 

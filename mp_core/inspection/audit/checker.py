@@ -181,17 +181,17 @@ class Checker:
 
     def _factors(self, eqn: JaxprEqn, operands: list[Value], place: Place, path: str) -> list[Value]:
         """Rounds the operands that a product casts by itself, and hands it the findings of earlier casts."""
-        dtype, positions = in_f32.inner_casts(eqn)
+        casts = in_f32.inner_casts(eqn)
         factors = [*map(self.settled, operands[:2]), *operands[2:]]
         for i, x in enumerate(factors):
             if x.cast is not None:
                 self._recorder.assign(x.cast, path, place)
-            if i in positions and table.dtype_of(eqn.invars[i]) != dtype:
+            if i in casts and table.dtype_of(eqn.invars[i]) != casts[i]:
                 wide = dataclasses.replace(x, traced=in_f32.widened(x.traced), exact=None)
-                factors[i] = self.settled(self._rounded(eqn, [x], wide, dtype, place, path))
+                factors[i] = self.settled(self._rounded(eqn, [x], wide, casts[i], place, path))
             if x.beyond is not None and in_f32.uses_half(eqn):
                 self._recorder.add_rule(path, place)
-        op = eqn.params["op"] if positions else None
+        op = eqn.params["op"] if casts else None
         if isinstance(op, Dot) and op.fp8 is not None:
             # The policy is audited as it runs on a chip that has fp8, whichever device runs the audit.
             runs_in_fp8 = op.fp8_refusal(program.operand_types(eqn), CHIPS["h100"]) is None

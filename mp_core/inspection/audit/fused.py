@@ -7,9 +7,9 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from mp_core.inspection import program
-from mp_core.inspection.audit import in_f32, provenance
+from mp_core.inspection.audit import in_f32
 from mp_kernels.core import chips
-from mp_kernels.core.op import Composite, Contraction, XlaForm, XlaTarget
+from mp_kernels.core.op import XlaTarget
 from mp_kernels.runtime.dispatch import Request
 from mp_kernels.runtime.primitive import by_name, inheriting, is_op
 
@@ -20,11 +20,7 @@ def rounds_inside(eqn: JaxprEqn) -> bool:
     Those are the factors of the products inside it. A single product, a norm and a gate compute in f32 from
     their operands to their results.
     """
-    if not (is_op(eqn) and in_f32.uses_half(eqn)):
-        return False
-    op = eqn.params["op"]
-    # A tangent op holds the op that it differentiates.
-    return not isinstance(op, Contraction) and provenance.holds_product(getattr(op, "op", op))
+    return is_op(eqn) and eqn.params["op"].rounds_inside() and in_f32.uses_half(eqn)
 
 
 def can_open(eqn: JaxprEqn) -> bool:
@@ -37,11 +33,7 @@ def opened(eqn: JaxprEqn) -> Any:
     op, target = eqn.params["op"], XlaTarget(chips.of_device(program.default_device()))
 
     def inside(*operands: Any) -> Sequence[Any]:
-        args = by_name(op, operands)
-        if isinstance(op, Composite):
-            results = op.expand(inheriting(Request("jnp")), args, target)
-        else:
-            results = op.in_xla(args, target) if isinstance(op, XlaForm) else op.reference(args)
+        results = op.expand(inheriting(Request("jnp")), by_name(op, operands), target)
         return [results[name] for name in op.labels().results]
 
     return jax.make_jaxpr(inside)(*(atom.aval for atom in eqn.invars))

@@ -1,6 +1,5 @@
 """Runs one equation with f32 in place of every half-precision dtype."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from mp_core.casting import nesting, table
 from mp_core.casting.equations import F32, actual_dtype, bind, convert, restore
-from mp_kernels.core.op import Dtypes
 from mp_kernels.runtime.dispatch import Request
 from mp_kernels.runtime.primitive import is_op
 
@@ -25,23 +23,20 @@ COMBINING = table.names(
 _DTYPE_PARAMETERS = ("new_dtype", "preferred_element_type", "dtype", "out_dtype")
 # These depend on the bits of their operands, or pass them to code that was written for one dtype.
 _NEED_THEIR_DTYPE = table.names("bitcast_convert_type nextafter pure_callback ffi_call")
-# The operands that our ops cast to their compute dtype.
-_FACTORS = ("lhs", "rhs", "dlhs", "drhs", "x", "w")
 _LOWEST_F16 = np.float32(np.finfo(np.float16).min)
 
 
 def uses_half(eqn: JaxprEqn) -> bool:
     dtypes = [table.dtype_of(atom) for atom in (*eqn.invars, *eqn.outvars)]
-    return any(map(table.is_half, [*dtypes, inner_casts(eqn)[0]]))
+    return any(map(table.is_half, dtypes)) or bool(inner_casts(eqn))
 
 
-def inner_casts(eqn: JaxprEqn) -> tuple[Any, list[int]]:
-    """For one of our ops that casts operands by itself, returns the dtype and their positions."""
-    op = eqn.params["op"] if is_op(eqn) else None
-    compute = getattr(getattr(op, "dot", op), "compute", None)
-    if op is None or not table.is_half(compute):
-        return None, []
-    return compute, [i for i, name in enumerate(op.labels().operands) if name in _FACTORS]
+def inner_casts(eqn: JaxprEqn) -> dict[int, np.dtype]:
+    """The operands that one of our ops casts to half precision by itself, by position."""
+    if not is_op(eqn):
+        return {}
+    casts, names = eqn.params["op"].casts(), eqn.params["op"].labels().operands
+    return {i: casts[name] for i, name in enumerate(names) if table.is_half(casts.get(name))}
 
 
 def is_possible(eqn: JaxprEqn) -> bool:
@@ -77,7 +72,7 @@ def parameters(eqn: JaxprEqn) -> dict[str, Any]:
         if isinstance(params.get(name), np.dtype | type) and table.is_half(np.dtype(params[name])):
             changed[name] = F32
     if is_op(eqn):
-        changed = {"op": _op_in_f32(params["op"]), "request": Request("jnp")}
+        changed = {"op": params["op"].in_f32(), "request": Request("jnp")}
     elif "precision" in params:
         changed["precision"] = (lax.Precision.HIGHEST,) * 2
     elif eqn.primitive.name in COMBINING and uses_half(eqn):
@@ -140,19 +135,3 @@ def _function_in_f32(function: Any) -> Any:
     jaxpr = nesting.open_jaxpr(function)
     closed = jax.make_jaxpr(lambda *xs: evaluate(function, xs))(*(widened_type(v.aval) for v in jaxpr.invars))
     return closed.jaxpr if function is jaxpr else closed
-
-
-def _op_in_f32(op: Any) -> Any:
-    changed: dict[str, Any] = {
-        "out_dtypes": Dtypes(
-            {name: F32 if table.is_half(dtype) else dtype for name, dtype in op.out_dtypes.items()}
-        )
-    }
-    if table.is_half(getattr(op, "compute", None)):
-        changed["compute"] = F32
-    if hasattr(op, "fp8"):
-        changed["fp8"] = None
-    if hasattr(op, "precision"):
-        changed["precision"] = lax.Precision.HIGHEST
-    changed |= {name: _op_in_f32(getattr(op, name)) for name in ("dot", "op") if hasattr(op, name)}
-    return dataclasses.replace(op, **changed)

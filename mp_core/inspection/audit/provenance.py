@@ -98,11 +98,7 @@ def _is_library(file: str, libraries: tuple[str, ...] = _LIBRARIES) -> bool:
 
 def is_product(eqn: JaxprEqn) -> bool:
     """Whether an equation is a product, or one of our ops that holds one."""
-    return eqn.primitive.name in table.PRODUCTS or (is_op(eqn) and holds_product(eqn.params["op"]))
-
-
-def holds_product(op: Any) -> bool:
-    return hasattr(op, "precision")
+    return eqn.primitive.name in table.PRODUCTS or (is_op(eqn) and eqn.params["op"].has_products)
 
 
 def weight_path(origins: Sequence[Origin]) -> str:

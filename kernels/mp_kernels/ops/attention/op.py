@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from mp_kernels.core import sharding
 from mp_kernels.core.family import Family
 from mp_kernels.core.gradient import CustomGradient, IgnoresShardings
 from mp_kernels.core.labels import Axes, Labels, Reduction
-from mp_kernels.core.op import Avals, Call, Dtypes, KernelOp, Launch, Named, Op, XlaForm, XlaTarget
+from mp_kernels.core.op import Avals, Call, Dtypes, KernelOp, Launch, Named, Op, XlaTarget
 from mp_kernels.ops.attention.family import FAMILY
 from mp_kernels.ops.attention.problem import AttentionProblem
 from mp_kernels.ops.attention.reference import InJnp
@@ -35,7 +35,7 @@ _MAY_BROADCAST = ("bias", "mask", "dropout_mask", "sinks")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
+class _AttentionOp(KernelOp, IgnoresShardings):
     """What both ops share.
 
     Attributes:
@@ -58,6 +58,7 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
 
     family: ClassVar[Family] = FAMILY
     widenable: ClassVar[tuple[str, ...]] = ("bias", "sinks")
+    has_products: ClassVar[bool] = True
 
     def labels(self) -> Labels:
         operands = dict(self.operands)
@@ -70,6 +71,9 @@ class _AttentionOp(KernelOp, XlaForm, IgnoresShardings):
         unused = "query", "sinks", "dropout_mask", "query_segments"
         sources = {"centered_key": tuple(name for name in operands if name not in unused)}
         return Labels(operands, results, sums, unsplittable=("t", "s", "h", "v"), sources=sources)
+
+    def in_f32(self) -> Self:
+        return dataclasses.replace(super().in_f32(), precision=jax.lax.Precision.HIGHEST)
 
     def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:
         new = (f"b{len(self.batch)}",)

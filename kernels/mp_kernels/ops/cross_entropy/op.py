@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,12 @@ import numpy as np
 from jax import lax
 
 from mp_kernels.core import sharding
-from mp_kernels.core.arrays import widened
+from mp_kernels.core.arrays import widened, without_half
 from mp_kernels.core.gradient import CustomGradient, IgnoresShardings
 from mp_kernels.core.labels import Axes, Labels, Reduction
 from mp_kernels.core.op import (
     Avals,
-    Batchable,
     Call,
-    Composite,
-    CustomShards,
     Dtypes,
     Named,
     Op,
@@ -35,7 +32,7 @@ _PARAMETERS = ("w", "bias", "dw", "dbias")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
+class _LossOp(IgnoresShardings):
     """What both ops share. They take `x`, `w`, `labels`, and optionally `bias` and `weights`.
 
     Each token has one value and one weight for each of `loss.terms`, along a last axis.
@@ -59,6 +56,8 @@ class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
     vocabulary_axes: Axes = ()
 
     widenable: ClassVar[tuple[str, ...]] = ("w", "bias")
+    has_products: ClassVar[bool] = True
+    is_composite: ClassVar[bool] = True
 
     @property
     def _token_labels(self) -> Axes:
@@ -145,8 +144,12 @@ class _LossOp(Batchable, Composite, CustomShards, IgnoresShardings):
         results = run({name: arg if name in _PARAMETERS else merged(arg) for name, arg in args.items()})
         return {name: result if name in _PARAMETERS else split(result) for name, result in results.items()}
 
-    def cast_operands(self, args: Named) -> Named:
-        return args | {name: args[name].astype(self.compute) for name in ("x", "w")}
+    def casts(self) -> Mapping[str, np.dtype]:
+        return dict.fromkeys(("x", "w"), self.compute)
+
+    def in_f32(self) -> Self:
+        compute = without_half(self.compute)
+        return dataclasses.replace(super().in_f32(), compute=compute, precision=lax.Precision.HIGHEST)
 
     def may_pad(self, label: str) -> bool:
         # The padding gets logits of -inf, which only the mean over all classes would notice.

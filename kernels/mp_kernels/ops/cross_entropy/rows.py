@@ -14,7 +14,7 @@ from mp_kernels.core.arrays import F32, round_up
 from mp_kernels.core.chips import Chip
 from mp_kernels.core.family import Family
 from mp_kernels.core.labels import Axes, Labels
-from mp_kernels.core.op import Avals, KernelOp, Launch, Named, Op, XlaForm, XlaTarget
+from mp_kernels.core.op import Avals, KernelOp, Launch, Named, Op, XlaTarget
 from mp_kernels.ops.cross_entropy import reference
 from mp_kernels.ops.cross_entropy.family import FAMILY
 from mp_kernels.ops.cross_entropy.problem import ROW_MULTIPLE, RowsProblem
@@ -22,7 +22,7 @@ from mp_kernels.ops.cross_entropy.reference import Loss, RowSums, Slopes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Rows(KernelOp, XlaForm):
+class Rows(KernelOp):
     """Takes `z[tokens, width]`, `labels`, and optionally `bias[width]` and `slopes[tokens, 4]`.
 
     Returns `sums[tokens, 4]`, and any of `argmax`, `dz` and `dbias`. It is never differentiated.

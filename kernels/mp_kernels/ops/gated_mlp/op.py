@@ -9,12 +9,12 @@ import jax
 from mp_kernels.core.arrays import widened
 from mp_kernels.core.gradient import CustomGradient
 from mp_kernels.core.labels import Labels
-from mp_kernels.core.op import Avals, Batchable, Call, Named, Op
+from mp_kernels.core.op import Avals, Call, Named, Op
 from mp_kernels.ops.matmul.activations import activate
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gate(Batchable, CustomGradient):
+class Gate(CustomGradient):
     """`y = activation(gate) * up`, computed in f32. The backward pass keeps only the two operands."""
 
     activation: str

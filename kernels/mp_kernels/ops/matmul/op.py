@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,36 +13,27 @@ from jax.sharding import PartitionSpec
 
 from mp_kernels import compat
 from mp_kernels.core import sharding
-from mp_kernels.core.arrays import BF16, F16, F32, widened
+from mp_kernels.core.arrays import BF16, F16, F32, cast, widened
 from mp_kernels.core.chips import Chip
 from mp_kernels.core.errors import Refusal
 from mp_kernels.core.family import Family
 from mp_kernels.core.labels import Axes, Labels, Reduction
 from mp_kernels.core.op import (
     Avals,
-    Batchable,
     Call,
     Contraction,
-    CustomJvp,
-    CustomShards,
-    CustomTranspose,
     Dtypes,
-    KernelOp,
     Launch,
     Named,
     Op,
-    ShardedResults,
     Shards,
-    XlaForm,
     XlaTarget,
-    reference_jvp,
-    reference_transpose,
 )
 from mp_kernels.ops.matmul import fp8, reference
 from mp_kernels.ops.matmul.family import FAMILY
 from mp_kernels.ops.matmul.fp8 import Fp8
 from mp_kernels.ops.matmul.problem import MatmulProblem
-from mp_kernels.ops.matmul.reference import CpuWorkaround, cast, positions
+from mp_kernels.ops.matmul.reference import CpuWorkaround, positions
 
 # For these operand dtypes, each platform's GEMM sums in f32 even when it writes a half-precision result.
 _SUMMED_IN_F32 = {"cuda": (BF16, F16), "tpu": (BF16, F16), "cpu": (BF16,)}
@@ -62,7 +53,7 @@ class _KernelAxes:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Dot(KernelOp, XlaForm, Contraction, CustomShards, ShardedResults, CustomJvp, CustomTranspose):
+class Dot(Contraction):
     """`y = activation(lhs @ rhs + bias)`. Under `grad`, it also returns the activation's `derivative`.
 
     The fields `lhs`, `rhs`, `bias` and `result` hold the labels of those arrays. The bias has some of the
@@ -76,8 +67,6 @@ class Dot(KernelOp, XlaForm, Contraction, CustomShards, ShardedResults, CustomJv
     lhs: Axes
     rhs: Axes
     result: Axes
-    compute: np.dtype
-    precision: Any
     bias: Axes | None = None
     activation: str | None = None
     out_spec: PartitionSpec | None = None
@@ -161,6 +150,9 @@ class Dot(KernelOp, XlaForm, Contraction, CustomShards, ShardedResults, CustomJv
         return dataclasses.replace(self, bias=None, activation=None, out_dtypes=Dtypes(y=dtype))
 
     # fp8.
+
+    def in_f32(self) -> Self:
+        return dataclasses.replace(super().in_f32(), fp8=None)
 
     def fp8_refusal(self, avals: Avals, chip: Chip) -> str | None:
         """Why the product does not use fp8 although its policy asks for it, or None."""
@@ -260,9 +252,6 @@ class Dot(KernelOp, XlaForm, Contraction, CustomShards, ShardedResults, CustomJv
     def result_spec(self) -> PartitionSpec | None:
         return self.out_spec
 
-    def cast_operands(self, args: Named) -> Named:
-        return args | {name: cast(args[name], self.compute) for name in ("lhs", "rhs")}
-
     def gains_from_shards(self) -> bool:
         # The GEMM can round its own result unless the contraction is split, which only the shards show.
         is_rounded = self.compute in (BF16, F16) and self.out_dtypes["y"] == self.compute
@@ -298,7 +287,7 @@ class Dot(KernelOp, XlaForm, Contraction, CustomShards, ShardedResults, CustomJv
 
     def jvp(self, call: Call, primals: Named, tangents: Named) -> tuple[Named, Named]:
         if "derivative" in self.out_dtypes:
-            return reference_jvp(self, call, primals, tangents)
+            return super().jvp(call, primals, tangents)
         # The factors are cast here so that the backward pass keeps them in the compute dtype.
         primals = self.cast_operands(primals)
         derivative = {} if self.activation is None else {"derivative": self.compute}
@@ -330,7 +319,7 @@ class Dot(KernelOp, XlaForm, Contraction, CustomShards, ShardedResults, CustomJv
 
     def transpose(self, call: Call, cotangents: Named, known: Named, linear: Avals) -> Named:
         if self._has_epilogue:
-            return reference_transpose(self, cotangents, known, linear)
+            return super().transpose(call, cotangents, known, linear)
         # The cotangent takes the place of the linear factor, and that factor takes the place of the result.
         ((name, aval),) = linear.items()
         backward = dataclasses.replace(
@@ -347,7 +336,7 @@ class Dot(KernelOp, XlaForm, Contraction, CustomShards, ShardedResults, CustomJv
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DotTangent(Batchable, ShardedResults, CustomTranspose):
+class DotTangent(Op):
     """`y = dlhs @ rhs + lhs @ drhs`. As one op, it casts and gathers its cotangent once for both products."""
 
     dot: Dot
@@ -362,6 +351,12 @@ class DotTangent(Batchable, ShardedResults, CustomTranspose):
 
     def result_spec(self) -> PartitionSpec | None:
         return self.dot.out_spec
+
+    def casts(self) -> Mapping[str, np.dtype]:
+        return dict.fromkeys(self.labels().operands, self.dot.compute)
+
+    def in_f32(self) -> Self:
+        return dataclasses.replace(super().in_f32(), dot=self.dot.in_f32())
 
     def reference(self, args: Named) -> Named:
         return self._sum_of(Dot.reference, args)

@@ -3,10 +3,10 @@
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from mp_kernels.core.arrays import cast
 from mp_kernels.core.labels import Axes
 from mp_kernels.core.op import Dtypes, Named
 from mp_kernels.ops.matmul.activations import activate
@@ -25,12 +25,6 @@ def dimension_numbers(lhs: Axes, rhs: Axes, result: Axes) -> Any:
 
 def positions(axes: Axes, labels: Any) -> tuple[int, ...]:
     return tuple(axes.index(label) for label in labels)
-
-
-def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Casts to `dtype`. From complex to real it takes the real part, as a real factor's gradient needs."""
-    drops = jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating)
-    return (x.real if drops else x).astype(dtype)
 
 
 def product(

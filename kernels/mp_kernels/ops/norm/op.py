@@ -18,16 +18,12 @@ from mp_kernels.core.family import Family
 from mp_kernels.core.labels import Axes, Labels, Reduction
 from mp_kernels.core.op import (
     Avals,
-    Batchable,
     Call,
-    CustomJvp,
-    CustomTranspose,
     Dtypes,
     KernelOp,
     Launch,
     Named,
     Op,
-    XlaForm,
     XlaTarget,
 )
 from mp_kernels.ops.norm import cpu, reference
@@ -40,7 +36,7 @@ _LIKE_SCALE = ("scale", "dscale", "bias", "dbias")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _NormOp(Batchable):
+class _NormOp(Op):
     """What the three ops share.
 
     Attributes:
@@ -106,7 +102,7 @@ class _NormOp(Batchable):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _NormKernelOp(_NormOp, KernelOp, XlaForm):
+class _NormKernelOp(_NormOp, KernelOp):
     """What the forward and the gradient op share: kernels that see `[groups, rows, width]`."""
 
     row_mesh_axes: Axes = ()  # In the op that one device runs, the mesh axes that split each row.
@@ -151,7 +147,7 @@ class _NormKernelOp(_NormOp, KernelOp, XlaForm):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Norm(_NormKernelOp, CustomJvp):
+class Norm(_NormKernelOp):
     """Takes `x`, and optionally `scale`, `bias` and `residual`. Returns `y`, and with a residual `sum`."""
 
     def in_xla(self, args: Named, target: XlaTarget) -> Named:
@@ -213,7 +209,7 @@ class Norm(_NormKernelOp, CustomJvp):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class NormTangent(_NormOp, CustomTranspose):
+class NormTangent(_NormOp):
     """Takes `x`, optionally `scale`, and any of `dx`, `dscale`, `dbias` and `dresidual`.
 
     Returns `dy`, and optionally `dsum`.

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from mp_kernels.core import sharding
-from mp_kernels.core.arrays import F32, widened
+from mp_kernels.core.arrays import F32, cast, widened
 from mp_kernels.core.chips import Chip
 from mp_kernels.core.family import Family
 from mp_kernels.core.gradient import IgnoresShardings
@@ -20,17 +20,13 @@ from mp_kernels.core.op import (
     Avals,
     Call,
     Contraction,
-    CustomJvp,
-    CustomTranspose,
     Dtypes,
-    KernelOp,
     Launch,
     Named,
-    XlaForm,
     XlaTarget,
 )
 from mp_kernels.ops.matmul.op import Dot
-from mp_kernels.ops.matmul.reference import cast, positions
+from mp_kernels.ops.matmul.reference import positions
 from mp_kernels.ops.ragged_dot import axes, cpu, reference, tpu
 from mp_kernels.ops.ragged_dot.axes import GROUPS, ROWS
 from mp_kernels.ops.ragged_dot.family import FAMILY
@@ -40,7 +36,7 @@ _FACTORS = ("lhs", "rhs")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RaggedDot(KernelOp, XlaForm, Contraction, IgnoresShardings, CustomJvp, CustomTranspose):
+class RaggedDot(Contraction, IgnoresShardings):
     """A product in which each group of consecutive rows meets only its own matrix of a stack.
 
     The fields `lhs`, `rhs`, `group_sizes` and `result` hold the labels of those arrays, which the module
@@ -52,8 +48,6 @@ class RaggedDot(KernelOp, XlaForm, Contraction, IgnoresShardings, CustomJvp, Cus
     rhs: Axes
     group_sizes: Axes
     result: Axes
-    compute: np.dtype
-    precision: Any
     out_spec: PartitionSpec | None = None
     wants_fp8: bool = False  # for `explain`
 
@@ -67,9 +61,6 @@ class RaggedDot(KernelOp, XlaForm, Contraction, IgnoresShardings, CustomJvp, Cus
 
     def result_spec(self) -> PartitionSpec | None:
         return self.out_spec
-
-    def cast_operands(self, args: Named) -> Named:
-        return args | {name: cast(args[name], self.compute) for name in _FACTORS}
 
     def remark(self, avals: Avals, chip: Chip) -> str:
         return "runs in bf16, because ragged dots have no fp8 GEMM" if self.wants_fp8 else ""

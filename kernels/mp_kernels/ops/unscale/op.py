@@ -15,13 +15,11 @@ from mp_kernels.core.labels import Axes, Labels, Reduction
 from mp_kernels.core.op import (
     Arrays,
     Avals,
-    CustomShards,
+    KernelOp,
     Launch,
     Named,
     Op,
     Shards,
-    TreeOp,
-    XlaForm,
     XlaTarget,
 )
 from mp_kernels.ops.unscale import reference
@@ -39,7 +37,7 @@ def leaf_names(count: int) -> tuple[str, ...]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _GradientOp(TreeOp):
+class _GradientOp(KernelOp):
     """Takes `inv_scale`, the reciprocal of the loss scale, and the leaves.
 
     The result `flag` is nonzero if any value is not finite.
@@ -47,12 +45,25 @@ class _GradientOp(TreeOp):
 
     ranks: tuple[int, ...]
     mapped_axes: int = 0  # The number of leading axes that `vmap` has added to every operand and result.
+    accepted: tuple[str, ...] | None = None  # The leaves that the kernel takes, or None for all.
 
     family: ClassVar[Family] = FAMILY
 
     @property
     def leaves(self) -> Sequence[str]:
         return leaf_names(len(self.ranks))
+
+    def with_accepted(self, leaves: Sequence[str]) -> Self:
+        return dataclasses.replace(self, accepted=tuple(leaves))
+
+    @property
+    def _kernel_leaves(self) -> Sequence[str]:
+        return self.leaves if self.accepted is None else self.accepted
+
+    @property
+    def _other_leaves(self) -> list[str]:
+        accepted = set(self._kernel_leaves)
+        return [leaf for leaf in self.leaves if leaf not in accepted]
 
     @property
     def _mapped(self) -> Axes:
@@ -68,27 +79,24 @@ class _GradientOp(TreeOp):
     def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:
         return dataclasses.replace(self, mapped_axes=self.mapped_axes + 1), ("inv_scale", *self.leaves)
 
-    def problem(self, avals: Avals, leaves: Sequence[str]) -> TreeProblem:
-        return StatsProblem(*self._common_fields(avals, leaves))
+    def problem(self, avals: Avals) -> TreeProblem:
+        return StatsProblem(*self._common_fields(avals))
 
-    def _common_fields(self, avals: Avals, leaves: Sequence[str]) -> tuple[Any, Any, int | None]:
+    def _common_fields(self, avals: Avals) -> tuple[Any, Any, int | None]:
+        leaves = self._kernel_leaves
         return (
             tuple(avals[leaf].shape[self.mapped_axes :] for leaf in leaves),
             tuple(avals[leaf].dtype for leaf in leaves),
             math.prod(avals["inv_scale"].shape) if self.mapped_axes else None,
         )
 
-    def _launch(self, launch: Launch, leaves: Sequence[str], args: Named) -> Arrays:
-        """Runs the kernel on these leaves, with all the mapped axes merged into one."""
-        operands = [args[name] for name in ("inv_scale", *leaves)]
+    def _launch(self, launch: Launch, args: Named) -> Arrays:
+        """Runs the kernel on its leaves, with all the mapped axes merged into one."""
+        operands = [args[name] for name in ("inv_scale", *self._kernel_leaves)]
         if self.mapped_axes < 2:
             return launch(*operands)
         results = launch(*(x.reshape(-1, *x.shape[self.mapped_axes :]) for x in operands))
         return [result.reshape(*args["inv_scale"].shape, *result.shape[1:]) for result in results]
-
-    def _other_leaves(self, leaves: Sequence[str]) -> list[str]:
-        accepted = set(leaves)
-        return [leaf for leaf in self.leaves if leaf not in accepted]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -103,8 +111,8 @@ class Unscale(_GradientOp):
         sources = {leaf: ("inv_scale", leaf) for leaf in self.leaves}
         return Labels(operands, results, {"flag": Reduction.SUM}, sources=sources)
 
-    def with_donated(self, donated: Collection[str]) -> Self:
-        return dataclasses.replace(self, donated=tuple(donated))
+    def with_donated(self, leaves: Collection[str]) -> Self:
+        return dataclasses.replace(self, donated=tuple(leaves))
 
     def reference(self, args: Named) -> Named:
         return self._in_jnp(args, self.leaves)
@@ -114,22 +122,22 @@ class Unscale(_GradientOp):
         values, finite = zip(*pairs, strict=True)
         return dict(zip(leaves, values, strict=True)) | {"flag": _flag(finite)}
 
-    def problem(self, avals: Avals, leaves: Sequence[str]) -> UnscaleProblem:
+    def problem(self, avals: Avals) -> UnscaleProblem:
+        leaves, donated = self._kernel_leaves, set(self.donated)
         out_dtypes = tuple(self.out_dtypes[leaf] for leaf in leaves)
-        donated = set(self.donated)
         in_place = tuple(leaf in donated and avals[leaf].dtype == self.out_dtypes[leaf] for leaf in leaves)
-        return UnscaleProblem(*self._common_fields(avals, leaves), out_dtypes, in_place)
+        return UnscaleProblem(*self._common_fields(avals), out_dtypes, in_place)
 
-    def in_kernel(self, launch: Launch, leaves: Sequence[str], args: Named) -> Named:
-        results = dict(zip((*leaves, "flag"), self._launch(launch, leaves, args), strict=True))
-        if not (others := self._other_leaves(leaves)):
+    def in_kernel(self, launch: Launch, args: Named) -> Named:
+        results = dict(zip((*self._kernel_leaves, "flag"), self._launch(launch, args), strict=True))
+        if not (others := self._other_leaves):
             return results
         rest = self._in_jnp(args, others)
         return results | rest | {"flag": results["flag"] | rest["flag"]}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Stats(_GradientOp, XlaForm, CustomShards):
+class Stats(_GradientOp):
     """Returns each leaf's largest magnitude as `peaks[leaves]`, `squares[leaves, 3]`, and the `flag`.
 
     `squares` holds the three sums of `formulas.scaled_squares`.
@@ -161,14 +169,14 @@ class Stats(_GradientOp, XlaForm, CustomShards):
             "flag": _flag(finite),
         }
 
-    def in_kernel(self, launch: Launch, leaves: Sequence[str], args: Named) -> Named:
-        peaks, squares = self._launch(launch, leaves, args)
+    def in_kernel(self, launch: Launch, args: Named) -> Named:
+        peaks, squares = self._launch(launch, args)
         results = {"peaks": peaks.astype(self.out_dtypes["peaks"]), "squares": squares}
         flag = _flag_of_peaks(peaks)
-        if not (others := self._other_leaves(leaves)):
+        if not (others := self._other_leaves):
             return results | {"flag": flag}
         rest, axis = self._in_jnp(args, others), self.mapped_axes
-        position = {leaf: i for i, leaf in enumerate([*leaves, *others])}
+        position = {leaf: i for i, leaf in enumerate([*self._kernel_leaves, *others])}
         order = np.array([position[leaf] for leaf in self.leaves], np.int32)
         joined = {
             name: jnp.concatenate([x, rest[name]], axis).take(order, axis) for name, x in results.items()
@@ -197,8 +205,8 @@ class AllFinite(_GradientOp):
     def reference(self, args: Named) -> Named:
         return {"flag": _flag_in_jnp(args, self.leaves)}
 
-    def in_kernel(self, launch: Launch, leaves: Sequence[str], args: Named) -> Named:
-        flag, others = _flag_of_peaks(self._launch(launch, leaves, args)[0]), self._other_leaves(leaves)
+    def in_kernel(self, launch: Launch, args: Named) -> Named:
+        flag, others = _flag_of_peaks(self._launch(launch, args)[0]), self._other_leaves
         return {"flag": flag | _flag_in_jnp(args, others) if others else flag}
 
 

@@ -16,7 +16,7 @@ from mp_kernels.backends.table import BACKENDS
 from mp_kernels.core import chips
 from mp_kernels.core.arrays import F32, widened
 from mp_kernels.core.errors import describe
-from mp_kernels.core.op import Avals, KernelOp, Named, Op, TreeOp
+from mp_kernels.core.op import Avals, KernelOp, Named, Op
 from mp_kernels.runtime import dispatch
 from mp_kernels.runtime.dispatch import Request, Site
 from mp_kernels.runtime.primitive import call
@@ -37,11 +37,11 @@ def tune(jobs: Sequence[tuple[Op, Avals]], device: Any) -> None:
     """Finds the winner for each distinct job, and stores it as soon as it is known."""
     chip = chips.of_device(device)
     distinct = {
-        cache.key(chip, op.name, dispatch.whole_problem(op, avals)): (op, avals)
+        cache.key(chip, op.name, op.problem(avals)): (op, avals)
         for op, avals in jobs
-        if isinstance(op, KernelOp | TreeOp)
+        if isinstance(op, KernelOp)
         and not dispatch.is_empty(op, avals)
-        and not (isinstance(op, KernelOp) and op.refusal_of_all_kernels())
+        and not op.refusal_of_all_kernels()
         and (not op.family.tunes_only_tiles or len(list(_requests(op, avals, chip))) > 1)
     }
     winners: dict[str, cache.Winner] = {}
@@ -58,7 +58,7 @@ def tune(jobs: Sequence[tuple[Op, Avals]], device: Any) -> None:
         cache.store(shared)
 
 
-def _requests(op: KernelOp | TreeOp, avals: Avals, chip: chips.Chip) -> Iterator[Request]:
+def _requests(op: KernelOp, avals: Avals, chip: chips.Chip) -> Iterator[Request]:
     backends = list(BACKENDS)
     if op.family.tunes_only_tiles:
         default = dispatch.choose(op, avals, Request(), Site(chip))
@@ -72,7 +72,7 @@ def _requests(op: KernelOp | TreeOp, avals: Avals, chip: chips.Chip) -> Iterator
                 yield Request(backend, required=True, tiles=tiles)
 
 
-def _search(op: KernelOp | TreeOp, avals: Avals, requests: Sequence[Request]) -> cache.Winner:
+def _search(op: KernelOp, avals: Avals, requests: Sequence[Request]) -> cache.Winner:
     size = sum(aval.size * aval.dtype.itemsize for aval in avals.values())
     copies = max(1, min(_MOST_COPIES, _BYTES_FOR_COPIES // size, 256 // len(avals)))
     operands = [_random_operands(op, avals, seed) for seed in range(copies)]
@@ -93,7 +93,7 @@ def _search(op: KernelOp | TreeOp, avals: Avals, requests: Sequence[Request]) ->
     return min(timed, key=lambda winner: winner.seconds * (1 if winner.backend == "jnp" else _MARGIN))
 
 
-def _random_operands(op: KernelOp | TreeOp, avals: Avals, seed: int) -> Named:
+def _random_operands(op: KernelOp, avals: Avals, seed: int) -> Named:
     generator = np.random.default_rng(seed)
     chosen = op.family.tuning_operands(avals, generator)
 
