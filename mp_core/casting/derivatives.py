@@ -6,7 +6,7 @@ which traces the rule, and autocast the jaxpr that this gives.
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,18 +17,15 @@ from jax.interpreters.ad import zeros_like_aval
 from jax.tree_util import Partial
 
 from mp_core.casting import closures
-from mp_core.casting.control_flow import recast
 from mp_core.casting.dataflow import Dataflow, Facts
 from mp_core.casting.equations import bind, restore
+from mp_core.casting.interpreter import Interpreter
 from mp_core.casting.table import dtype_of
 from mp_core.casting.uses import Use
 
-if TYPE_CHECKING:
-    from mp_core.casting.interpreter import Interpreter
-
 
 def run_custom_jvp(
-    interpreter: "Interpreter", eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]
+    interpreter: Interpreter, eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]
 ) -> Sequence[Any]:
     interpreter, (flow,) = interpreter.inside_custom_derivative(), flows
     avals, inexact = [atom.aval for atom in eqn.invars], _inexact_results(eqn)
@@ -65,7 +62,7 @@ def run_custom_jvp(
 
 
 def run_custom_vjp(
-    interpreter: "Interpreter", eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]
+    interpreter: Interpreter, eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]
 ) -> Sequence[Any]:
     interpreter, (flow,) = interpreter.inside_custom_derivative(), flows
     avals, inexact = [atom.aval for atom in eqn.invars], _inexact_results(eqn)
@@ -119,8 +116,8 @@ def _rule_flow(traced: Any, *context: Any) -> Dataflow:
     return flow
 
 
-def _primal(interpreter: "Interpreter", flow: Dataflow) -> Callable[..., list[Any]]:
-    closed = recast(interpreter, flow, keeps_dtype=True)
+def _primal(interpreter: Interpreter, flow: Dataflow) -> Callable[..., list[Any]]:
+    closed = interpreter.recast(flow, keeps_dtype=True)
 
     def autocast_primal(*args: Any) -> list[Any]:
         return list(jaxpr_as_fun(closed)(*args))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from mp_core.casting import exemptions, remarks, table
 from mp_core.casting.table import dtype_of, shape_of, size_of
@@ -56,6 +56,18 @@ def bind(eqn: JaxprEqn, operands: Sequence[Any], **changed: Any) -> list[Any]:
     return list(results) if eqn.primitive.multiple_results else [results]
 
 
+def bind_shard_map(eqn: JaxprEqn, operands: Sequence[Any], body: Callable[..., Sequence[Any]]) -> Any:
+    """Runs a `shard_map` with another body. Only `shard_map` itself can set up the axes to trace it under."""
+    return jax.shard_map(
+        lambda *shards: tuple(body(shards)),
+        mesh=eqn.params["mesh"],
+        in_specs=tuple(eqn.params["in_specs"]),
+        out_specs=tuple(eqn.params["out_specs"]),
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )(*operands)
+
+
 def run_as_traced(eqn: JaxprEqn, operands: Sequence[Any], default_precision: str | None) -> list[Any]:
     return bind(
         eqn, restore(operands, eqn.invars), **exemptions.with_default_precision(eqn, default_precision)
@@ -73,7 +85,7 @@ def sums_in_half_precision(eqn: JaxprEqn) -> bool:
     if not any(table.is_half(dtype_of(var)) for var in eqn.outvars):
         return False
     if name in _BROADCASTING:
-        arrays = [atom for atom in eqn.invars if not hasattr(atom, "val")]
+        arrays = [atom for atom in eqn.invars if not isinstance(atom, Literal)]
         return any(size_of(atom) != size_of(eqn.outvars[0]) for atom in arrays)
     return name in table.SUMS or name == "gather"
 

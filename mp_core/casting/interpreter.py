@@ -3,14 +3,15 @@
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from mp_core import scope
-from mp_core.casting import control_flow, derivatives, equations, exemptions, products, regions, table
+from mp_core.casting import equations, exemptions, products, regions, table
 from mp_core.casting.dataflow import Dataflow
 from mp_core.casting.patterns import search
 from mp_core.casting.regions import Step
@@ -18,19 +19,13 @@ from mp_core.policy import Policy
 from mp_kernels.runtime.dispatch import Request
 from mp_kernels.runtime.primitive import is_op
 
-_NESTED_RULES: dict[str, Callable[..., Sequence[Any]]] = {
-    "jit": control_flow.run_jit,
-    "closed_call": control_flow.run_call,
-    "remat2": control_flow.run_checkpoint,
-    "scan": control_flow.run_scan,
-    "while": control_flow.run_while,
-    "cond": control_flow.run_cond,
-    "shard_map": control_flow.run_shard_map,
-    "custom_jvp_call": derivatives.run_custom_jvp,
-    "custom_vjp_call": derivatives.run_custom_vjp,
-}
-# The others get their traced dtypes, because their transposes may add up an operand's cotangents.
+# Other nested primitives get their traced dtypes, because their transposes may add up an operand's cotangents.
 _TAKE_STORED_OPERANDS = table.names("jit closed_call remat2 scan")
+
+
+# JAX's caches are keyed on a function's identity. With one function for each way of running a jaxpr, repeated
+# layers are traced once, and a second call outside jit compiles nothing.
+_functions: weakref.WeakKeyDictionary[Any, dict[Any, Callable[..., Any]]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +36,7 @@ class Interpreter:
     request: Request  # the backend of the enclosing `use_backend`
     precision: str | None  # the enclosing `jax.default_matmul_precision`
     fuse: bool  # whether to replace norms, attention and losses with our ops, and to center an output head
+    run_nested: Callable[..., Sequence[Any]]  # `control_flow.run_nested`, which calls back for each body
     recompute: bool = True  # False where the user's code has chosen what the backward pass keeps
     in_scan: bool = False
 
@@ -73,6 +69,34 @@ class Interpreter:
         with self._scopes(), jax.named_scope(exemptions.SCOPE):
             return regions.evaluate(steps, inputs, jaxpr.outvars, computed)
 
+    def recast(
+        self, flow: Dataflow, operands: Sequence[Any] = (), keeps_dtype: Sequence[bool] | bool = False
+    ) -> Any:
+        """Returns `flow.body` under autocast, as a jaxpr.
+
+        Its inputs have the dtypes of `operands`, if they are given. The outputs that `keeps_dtype` marks have
+        their traced dtypes, and the others have the dtypes in which they are stored.
+        """
+        jaxpr = flow.jaxpr
+        avals = [var.aval for var in jaxpr.invars]
+        for i, operand in enumerate(operands):
+            if equations.actual_dtype(operand) != table.dtype_of(jaxpr.invars[i]):
+                avals[i] = avals[i].update(dtype=equations.actual_dtype(operand), weak_type=False)
+        keeps = [keeps_dtype] * len(jaxpr.outvars) if isinstance(keeps_dtype, bool) else keeps_dtype
+        dtypes = tuple(
+            table.dtype_of(atom) if keep else None for atom, keep in zip(jaxpr.outvars, keeps, strict=True)
+        )
+        # The function must not refer to the body strongly, or the cache would keep the body alive.
+        body = weakref.ref(flow.body)
+        context = flow.inputs, flow.policy, flow.rules, flow.scope, flow.output_uses
+
+        def autocast_body(*args: Any) -> list[Any]:
+            return list(map(equations.convert, self.run(Dataflow(body(), *context), args), dtypes))
+
+        function = _functions.setdefault(flow.body, {}).setdefault((self, context, dtypes), autocast_body)
+        closed = jax.make_jaxpr(function)(*avals)
+        return closed if isinstance(flow.body, ClosedJaxpr) else closed.jaxpr
+
     def without_recomputation(self) -> "Interpreter":
         return dataclasses.replace(self, recompute=False)
 
@@ -86,7 +110,7 @@ class Interpreter:
         run: Callable[[list[Any]], Sequence[Any]]
         if eqn in flow.nested:
             inner = self.without_recomputation() if recomputed else self
-            run = functools.partial(_NESTED_RULES[name], inner, eqn, flow.nested[eqn])
+            run = functools.partial(self.run_nested, inner, eqn, flow.nested[eqn])
             takes_stored = name in _TAKE_STORED_OPERANDS and not recomputed
         elif takes_stored := name in table.MOVEMENT or name == "convert_element_type":
             run = functools.partial(equations.bind, eqn)

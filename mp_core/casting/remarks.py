@@ -16,7 +16,10 @@ class _Collector:
     remarks: list[Remark]
 
 
-# This is part of jit's cache key, so a function that was traced before is traced again for `explain`.
+# JAX offers no way to return these with the trace. A note on an equation is a named scope or XLA metadata, so
+# it would end up in every user's compiled program, and differentiation may drop or repeat the equation. So
+# remarks are made while tracing, which a cached `jit` skips. A user context is part of jit's cache key, and
+# each new collector therefore has such a function traced again.
 _collector = jax.make_user_context(None)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mp_core import scope
-from mp_core.casting import closures
+from mp_core.casting import closures, control_flow
 from mp_core.casting import rules as rule_matching
 from mp_core.casting.calls import Call
 from mp_core.casting.dataflow import Dataflow, Facts
@@ -102,7 +102,8 @@ def autocast(
     def autocast_fn(*args: Any, **kwargs: Any) -> Any:
         request = scope.resolve_backend("autocast", None, None)
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-        interpreter = Interpreter(policy_or_ambient(fixed, "autocast"), request, precision, bool(fuse))
+        chosen = policy_or_ambient(fixed, "autocast")
+        interpreter = Interpreter(chosen, request, precision, bool(fuse), control_flow.run_nested)
         return _call(interpreter, parsed, Call(fn, args, kwargs, with_paths=bool(parsed)))
 
     return autocast_fn
