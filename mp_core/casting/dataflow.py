@@ -11,10 +11,10 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from mp_core.casting import exemptions, fp8, rules, table
 from mp_core.casting.exemptions import Exemption
-from mp_core.casting.nesting import bodies, open_jaxpr
+from mp_core.casting.nesting import bodies, consts_of, open_jaxpr
 from mp_core.casting.rules import Rule
 from mp_core.casting.table import dtype_of, shape_of, size_of
-from mp_core.casting.uses import Use, nested_uses, uses_in
+from mp_core.casting.uses import Use, uses_in
 from mp_core.policy import Fp8Refused, Policy, as_policy
 from mp_core.rules import Path
 from mp_kernels.runtime.primitive import is_op
@@ -26,7 +26,7 @@ class Facts:
 
     constant: float | None = None  # the value of all its elements
     is_activation: bool = False  # it depends on a product, an embedding lookup or a loop carry
-    parameters: frozenset[Path] = frozenset()  # the arguments that it is a form of; tracked only for rules
+    parameters: frozenset[Path] = frozenset()  # the arguments that it is a form of; for rules and `audit`
 
 
 ACTIVATION = Facts(is_activation=True)
@@ -67,14 +67,14 @@ class Dataflow:
         output_uses: tuple[Use, ...] | None = None,
     ) -> None:
         self.body, self.jaxpr, self.inputs = body, open_jaxpr(body), tuple(inputs)
-        self.consts = getattr(body, "consts", ())
+        self.consts = consts_of(body)
         self.policy, self.rules, self.scope = policy, rules, scope
         self.products: dict[JaxprEqn, Policy] = {}
         self.nested: dict[JaxprEqn, list[Dataflow]] = {}
         self.exemptions: dict[JaxprEqn, Exemption] = {}
         self.paths: set[Path] = set()
         self.output_uses = output_uses or (Use.PRODUCT,) * len(self.jaxpr.outvars)
-        self._uses = uses_in(self.jaxpr, self.output_uses)
+        self._uses, self._nested_uses = uses_in(self.jaxpr, self.output_uses)
         self._facts = dict(zip(self.jaxpr.invars, inputs, strict=True))
         for eqn in self.jaxpr.eqns:
             self._facts.update(zip(eqn.outvars, self._follow(eqn), strict=True))
@@ -103,7 +103,7 @@ class Dataflow:
             self._choose_policy(eqn, operands)
         elif not is_op(eqn):
             self._exempt(eqn, exemptions.of_other_equation(eqn))
-            return [_derived(eqn, operands)] * len(eqn.outvars)
+            return [derived(eqn, operands)] * len(eqn.outvars)
         elif exemptions.is_from_inner_autocast(eqn):
             self._record_paths(eqn, operands)
         return [ACTIVATION] * len(eqn.outvars)
@@ -119,7 +119,7 @@ class Dataflow:
                 scope,
                 uses,
             )
-            for (body, sources), uses in zip(bodies(eqn), nested_uses(eqn, self._uses)[1], strict=True)
+            for (body, sources), uses in zip(bodies(eqn), self._nested_uses[eqn], strict=True)
         ]
         self.paths.update(*(flow.paths for flow in flows))
         if exemptions.is_from_numerical_routine(eqn):
@@ -173,7 +173,7 @@ def _constant(value: Any, dtype: Any) -> Facts:
     return Facts(None if math.isnan(number) or is_negative_zero else number)
 
 
-def _derived(eqn: JaxprEqn, operands: list[Facts]) -> Facts:
+def derived(eqn: JaxprEqn, operands: list[Facts]) -> Facts:
     """Returns the facts about the results of an equation that is neither a product nor nested."""
     name = eqn.primitive.name
     if not eqn.outvars or not operands:

@@ -19,7 +19,7 @@ from mp_core.policy import Policy
 from mp_kernels.runtime.dispatch import Request
 from mp_kernels.runtime.primitive import is_op
 
-# Other nested primitives get their traced dtypes, because their transposes may add up an operand's cotangents.
+# Other nested primitives get their traced dtypes, since their transposes may add up an operand's cotangents.
 _TAKE_STORED_OPERANDS = table.names("jit closed_call remat2 scan")
 
 

@@ -12,6 +12,10 @@ def open_jaxpr(jaxpr: Any) -> Any:
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
+def consts_of(jaxpr: Any) -> Sequence[Any]:
+    return getattr(jaxpr, "consts", ())
+
+
 def same_rank(outer: Sequence[Any], inner: Sequence[Any]) -> list[bool]:
     """Marks the operands or results of a scan that are not scanned over. JAX's parameters for this vary."""
     return [len(shape_of(a)) == len(shape_of(b)) for a, b in zip(outer, inner, strict=True)]

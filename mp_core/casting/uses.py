@@ -38,9 +38,12 @@ class Use(enum.Flag):
     SHORT_SORT = enum.auto()  # Likewise, and that sort is along an axis as short as a router's.
 
 
-def uses_in(jaxpr: Any, output_uses: Sequence[Use]) -> dict[Any, Use]:
-    """Returns the use of each of a jaxpr's variables, given those of its outputs."""
+def uses_in(
+    jaxpr: Any, output_uses: Sequence[Use]
+) -> tuple[dict[Any, Use], dict[JaxprEqn, list[tuple[Use, ...]]]]:
+    """Returns the uses of a jaxpr's variables, and of the outputs of each nested equation's bodies."""
     uses: dict[Any, Use] = {}
+    nested = {}
 
     def add(atom: Any, use: Use) -> None:
         if not isinstance(atom, Literal):
@@ -49,13 +52,16 @@ def uses_in(jaxpr: Any, output_uses: Sequence[Use]) -> dict[Any, Use]:
     for atom, use in zip(jaxpr.outvars, output_uses, strict=True):
         add(atom, use)
     for eqn in reversed(jaxpr.eqns):
-        own = nested_uses(eqn, uses)[0] if eqn.primitive.name in table.NESTED else _operand_uses(eqn, uses)
+        if eqn.primitive.name in table.NESTED:
+            own, nested[eqn] = _nested_uses(eqn, uses)
+        else:
+            own = _operand_uses(eqn, uses)
         for atom, use in zip(eqn.invars, own, strict=True):
             add(atom, use)
-    return uses
+    return uses, nested
 
 
-def nested_uses(eqn: JaxprEqn, uses: Mapping[Any, Use]) -> tuple[list[Use], list[tuple[Use, ...]]]:
+def _nested_uses(eqn: JaxprEqn, uses: Mapping[Any, Use]) -> tuple[list[Use], list[tuple[Use, ...]]]:
     """Returns the uses of a nested equation's operands, and those of the outputs of each of its bodies."""
     results = [uses.get(var, Use.NOTHING) for var in eqn.outvars]
     bodies = [(nesting.open_jaxpr(body), sources) for body, sources in nesting.bodies(eqn)]
@@ -66,7 +72,7 @@ def nested_uses(eqn: JaxprEqn, uses: Mapping[Any, Use]) -> tuple[list[Use], list
         if eqn.primitive.name == "while":
             outputs[0] = (Use.NOTHING,)
         for (body, sources), output_uses in zip(bodies, outputs, strict=True):
-            inner, carries = uses_in(body, output_uses), iter(range(len(results)))
+            inner, carries = uses_in(body, output_uses)[0], iter(range(len(results)))
             for var, source in zip(body.invars, sources, strict=True):
                 if source is None:
                     results[next(carries)] |= inner.get(var, Use.NOTHING)

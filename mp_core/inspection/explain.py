@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import os
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -14,7 +15,6 @@ from mp_core import compat
 from mp_core.casting.exemptions import Exemption
 from mp_core.casting.remarks import collecting
 from mp_core.inspection import program
-from mp_core.inspection.tables import aligned
 from mp_kernels.core import chips
 from mp_kernels.core.errors import describe
 from mp_kernels.runtime import auto_axes, dispatch
@@ -23,6 +23,7 @@ from mp_kernels.runtime.primitive import is_op
 Target: TypeAlias = Literal["a100", "h100", "b200", "v4", "v5e", "v5p", "v6e", "v7x"]
 
 _MOST_TYPES_SHOWN = 3
+_WIDTH = 120
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Row:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """One row for each op, in program order. It prints as a table in which equal rows are merged."""
+    """One row for each op, in program order. It prints them grouped by reason, and counts equal ones."""
 
     target: str
     rows: tuple[Row, ...]
@@ -48,12 +49,34 @@ class Report:
     def __repr__(self) -> str:
         if not self.rows:
             return f"No ops or dots, on {self.target}."
-        columns = ("op", "backend", "operands", "results", "tiles", "reason", "source")
-        lines = [("n", *columns)] + [
-            (str(count), *(getattr(row, column) for column in columns))
-            for row, count in collections.Counter(self.rows).items()
-        ]
-        return f"On {self.target}:\n{aligned(lines)}"
+        groups = collections.defaultdict(list)
+        for row, count in collections.Counter(self.rows).items():
+            groups[row.op, row.backend, row.reason].append((row, count))
+        lines = [f"On {self.target}:"]
+        for (op, backend, reason), rows in groups.items():
+            lines += ["", *_wrapped(f"{op} [{backend}]: {reason}", "", " " * 2)]
+            for row, count in rows:
+                lines += _row_lines(row, count)
+        return "\n".join(lines)
+
+
+def _row_lines(row: Row, count: int) -> list[str]:
+    indent, types = " " * 8, _abbreviated(f"{row.operands} -> {row.results}")
+    lines = _wrapped(types, f"{count:5} × ", indent)
+    if len(lines[-1]) + len(source := f"  {row.source}".rstrip()) <= _WIDTH:
+        lines[-1] += source
+    else:
+        lines += _wrapped(row.source, indent, indent)
+    return lines + (_wrapped(f"tiles: {row.tiles}", indent, indent) if row.tiles else [])
+
+
+def _wrapped(text: str, first: str, later: str) -> list[str]:
+    return textwrap.wrap(text, _WIDTH, initial_indent=first, subsequent_indent=later, break_on_hyphens=False)
+
+
+def _abbreviated(types: str) -> str:
+    """Writes `bfloat16[8, 128]` as `bf16[8,128]`, as a jaxpr does. A line then breaks only between types."""
+    return types.replace("float", "f").replace("uint", "u").replace("int", "i").replace(", ", ",")
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: Target | None = None) -> Report:
@@ -67,7 +90,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: Target | None = None) ->
         target: The chip to report on, which does not have to be present. The default is the default device.
 
     Returns:
-        A report that prints as a table. Each of its `rows` has an `op`, a `backend` and a `reason`. The ops
+        A report to print. Each of its `rows` has an `op`, a `backend` and a `reason`. The ops
         of the backward pass end in "_bwd", and a dot that bypasses this library has the backend "xla".
         The reason of a product that `autocast` keeps out of half precision says why it does.
         Rows whose op is "near miss" come last, and say why `autocast` left some code unfused.

@@ -149,8 +149,6 @@ def _choose_auto(op: KernelOp, avals: Avals, site: Site) -> Choice:
     if chip.name not in CHIPS:
         # Our kernels' tiles are made for the listed chips. A vendor's library chooses its own for any chip.
         defaults = [backend for backend in defaults if not BACKENDS[backend].is_pallas]
-        if not defaults:
-            return Choice("jnp", f"untuned, and no kernel is known to beat XLA on {chip.name}")
     reasons = []
     for backend in defaults:
         outcome = _try_backend(op, avals, Request(backend), site, f"the default on {chip.name}")
@@ -160,7 +158,7 @@ def _choose_auto(op: KernelOp, avals: Avals, site: Site) -> Choice:
             reasons.append(f"{backend} {reason}")
         else:
             return outcome
-    return Choice("jnp", "; ".join(reasons) or f"untuned, and XLA's own code is as good on {chip.name}")
+    return Choice("jnp", "; ".join(reasons) or f"untuned, and no kernel is known to beat XLA on {chip.name}")
 
 
 def _with_shortcut(family: Family, choice: Choice, site: Site) -> Choice:

@@ -21,7 +21,7 @@ from mp_core.casting.equations import actual_dtype
 from mp_core.inspection import program
 from mp_core.inspection.audit import checks, constants, in_f32, outcome, provenance
 from mp_core.inspection.audit.checks import Kind, Statistics
-from mp_core.inspection.audit.provenance import Origin, Place
+from mp_core.inspection.audit.provenance import Place
 from mp_core.inspection.audit.recorder import CONSTANT, Recorder
 from mp_core.inspection.audit.values import Value, candidates_of, following
 from mp_kernels.core.chips import CHIPS
@@ -144,7 +144,7 @@ class Checker:
             place = dataclasses.replace(place, is_backward=False)
         if facts.is_product:
             path = self.product_path(eqn, operands, place)
-            origin, operands = Origin(None, path), self._factors(eqn, operands, place, path)
+            origin, operands = provenance.of_product(path), self._factors(eqn, operands, place, path)
         else:
             origin = provenance.derived(eqn, [x.origin for x in operands])
             path = place.fused_path or place.scope_path or origin.path

@@ -116,7 +116,7 @@ def _function_in_f32(function: Any) -> Any:
     def evaluate(body: Any, inputs: Sequence[Any]) -> list[Any]:
         jaxpr = nesting.open_jaxpr(body)
         variables = [*jaxpr.constvars, *jaxpr.invars]
-        values = dict(zip(variables, [*getattr(body, "consts", ()), *inputs], strict=True))
+        values = dict(zip(variables, [*nesting.consts_of(body), *inputs], strict=True))
 
         def read(atom: Any) -> Any:
             return widened(atom.val if isinstance(atom, Literal) else values[atom])

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from mp_core import compat
 from mp_core.casting import nesting, table
-from mp_core.inspection.audit import fused, in_f32, replay
+from mp_core.inspection.audit import fused, in_f32, provenance, replay
 from mp_core.inspection.audit.checker import Checker
 from mp_core.inspection.audit.constants import Constants
 from mp_core.inspection.audit.provenance import Origin, Place
@@ -71,7 +71,7 @@ class Interpreter:
     def _run(self, body: Any, inputs: Sequence[Value], place: Place) -> list[Value]:
         jaxpr = nesting.open_jaxpr(body)
         steps, readers = self._plan(jaxpr, place)
-        consts = [self._checker.constant(replay.private(x), place) for x in getattr(body, "consts", ())]
+        consts = [self._checker.constant(replay.private(x), place) for x in nesting.consts_of(body)]
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
         unread = readers.copy()
         del inputs, consts
@@ -124,7 +124,7 @@ class Interpreter:
         place = dataclasses.replace(step.place, in_library=True, fused_op=op.name, fused_path=path)
         # The op counts as a product: its results start anew, and no later product takes over its findings.
         return [
-            dataclasses.replace(x, origin=Origin(None, path), exact=None, cast=None)
+            dataclasses.replace(x, origin=provenance.of_product(path), exact=None, cast=None)
             for x in self._run(step.opened, inputs, place)
         ]
 

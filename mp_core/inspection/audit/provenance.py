@@ -11,7 +11,8 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from mp_core import compat
-from mp_core.casting import exemptions, rules, table
+from mp_core.casting import dataflow, exemptions, rules, table
+from mp_core.casting.dataflow import Facts
 from mp_core.rules import Path
 from mp_kernels.runtime.primitive import is_op
 
@@ -26,19 +27,23 @@ class Origin:
     """Where a value comes from.
 
     Attributes:
-        argument: If the value is an argument, or a cast or rearranged one, that argument's position.
-        path: That argument's path, or else the path of the nearest product before the value.
+        path: The path of the nearest product before the value, or else of the nearest argument.
+        facts: What `dataflow` knows of it. Its parameters are pairs of an argument's position and layer.
     """
 
-    argument: int | None = None
     path: str = ""
+    facts: Facts = dataclasses.field(default_factory=Facts)
+
+    @property
+    def weights(self) -> frozenset[Path]:
+        """The arguments that the value is a form of, so that their rules apply to a product with it."""
+        return frozenset() if self.facts.is_activation else self.facts.parameters
 
 
 def of_argument(key_path: Sequence[Any]) -> Origin:
     path = min(rules.parameter_paths(key_path[1:]), key=len)
-    return Origin(
-        key_path[0].idx, "/".join(path[:-1] if len(path) > 1 and path[-1] in _WEIGHT_NAMES else path)
-    )
+    layer = "/".join(path[:-1] if len(path) > 1 and path[-1] in _WEIGHT_NAMES else path)
+    return Origin(layer, Facts(parameters=frozenset({(str(key_path[0].idx), layer)})))
 
 
 def of_result(key_path: Sequence[Any]) -> str:
@@ -103,15 +108,22 @@ def is_product(eqn: JaxprEqn) -> bool:
 
 def weight_path(origins: Sequence[Origin]) -> str:
     """The path of a product's weight. Parameters come before the batch, so the earliest argument is taken."""
-    named = [origin for origin in origins[:2] if origin.argument is not None and origin.path]
-    return min(reversed(named), key=lambda origin: origin.argument or 0).path if named else ""
+    # Within one argument, the second factor is the weight, and a layer is preferred to a mask inside it.
+    named = [
+        (int(position), -side, len(layer), layer)
+        for side, origin in enumerate(origins[:2])
+        for position, layer in origin.weights
+        if layer
+    ]
+    return min(named)[-1] if named else ""
+
+
+def of_product(path: str) -> Origin:
+    return Origin(path, dataflow.ACTIVATION)
 
 
 def derived(eqn: JaxprEqn, origins: Sequence[Origin]) -> Origin:
     """The origin of the results of an equation that is not a product."""
-    arrays = [origin for origin, atom in zip(origins, eqn.invars, strict=True) if table.size_of(atom) != 1]
-    is_lookup = eqn.primitive.name == "gather"
-    if origins and not is_lookup and (eqn.primitive.name in table.COPIES or len(arrays) == 1):
-        return (arrays or origins)[0]
-    computed = [origin for origin in origins if origin.argument is None and origin.path]
-    return Origin(None, next((origin.path for origin in (*reversed(computed), *origins) if origin.path), ""))
+    computed = [origin for origin in reversed(origins) if origin.facts.is_activation]
+    path = next((origin.path for origin in (*computed, *origins) if origin.path), "")
+    return Origin(path, dataflow.derived(eqn, [origin.facts for origin in origins]))

@@ -1,4 +1,8 @@
-"""Runs a whole jaxpr as one compiled program, either as it is or in f32."""
+"""Runs a whole jaxpr as one compiled program, either as it is or in f32.
+
+Its control flow is traced, with `lax.scan` and the like. `interpreter` cannot share it, because it reads each
+op's values on the host to decide what the next op gets, and so runs loops in Python.
+"""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,7 +13,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from mp_core.casting import nesting, table
-from mp_core.casting.equations import bind
+from mp_core.casting.equations import bind, bind_shard_map
 from mp_core.inspection.audit import in_f32
 from mp_core.inspection.audit.constants import Constants
 
@@ -67,7 +71,7 @@ class _Replay:
 
     def _call(self, body: Any, operands: Sequence[Any]) -> list[Any]:
         jaxpr = nesting.open_jaxpr(body)
-        consts = zip(getattr(body, "consts", ()), jaxpr.constvars, strict=True)
+        consts = zip(nesting.consts_of(body), jaxpr.constvars, strict=True)
         return self.evaluate(
             jaxpr, [*(self._constant(private(x), table.dtype_of(var), None) for x, var in consts), *operands]
         )
@@ -112,14 +116,7 @@ class _Replay:
             return bind(eqn, operands, branches=tuple(map(traced, params["branches"])))
         ((body, _),) = nesting.bodies(eqn)
         if name == "shard_map":
-            return jax.shard_map(
-                lambda *shards: tuple(self._call(body, shards)),
-                mesh=params["mesh"],
-                in_specs=tuple(params["in_specs"]),
-                out_specs=tuple(params["out_specs"]),
-                axis_names=params["newly_manual_axes"],
-                check_vma=params["check_vma"],
-            )(*operands)
+            return bind_shard_map(eqn, operands, lambda shards: self._call(body, shards))
         return self._call(body, operands)
 
     def _while_step(

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from mp_core.inspection.audit.checks import Kind
-from mp_core.inspection.tables import aligned
 from mp_core.modules.extras import needs_extra
 
 _LAYERS_SHOWN = 5
@@ -104,7 +103,7 @@ class AuditReport:
         return sections
 
     def __repr__(self) -> str:
-        return "\n\n".join(part if isinstance(part, str) else aligned(part) for part in self._sections())
+        return "\n\n".join(part if isinstance(part, str) else _aligned(part) for part in self._sections())
 
     def _repr_html_(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
@@ -162,3 +161,8 @@ def _row(finding: Finding) -> Sequence[str]:
     problem = f"{finding.dtype.name} {finding.kind} in {finding.op}" + " (backward)" * finding.is_backward
     iteration = f", iteration {'/'.join(map(str, finding.iteration))}" * bool(finding.iteration)
     return problem, finding.path, finding.source + iteration, size, finding.fix
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
