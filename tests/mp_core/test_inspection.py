@@ -45,7 +45,7 @@ class Transformer(linen.Module):
     def __call__(self, tokens):
         h = linen.Embed(50304, 768)(tokens)
         for _ in range(2):
-            h += linen.SelfAttention(12)(linen.LayerNorm()(h), mask=linen.make_causal_mask(tokens))
+            h += linen.MultiHeadAttention(12)(linen.LayerNorm()(h), mask=linen.make_causal_mask(tokens))
             h += linen.Dense(768)(linen.gelu(linen.Dense(3072)(linen.RMSNorm()(h))))
         return optax.softmax_cross_entropy_with_integer_labels(linen.Dense(50304)(h), tokens).mean()
 

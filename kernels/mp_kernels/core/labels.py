@@ -13,7 +13,6 @@ class Reduction(enum.Enum):
 
     SUM = enum.auto()
     MAX = enum.auto()
-    AND = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)

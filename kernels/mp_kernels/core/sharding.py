@@ -60,13 +60,7 @@ class Plan:
                 remaining = tuple(axis for axis in remaining if axis not in axes)
         if not remaining:
             return value
-        match self.reductions[result]:
-            case Reduction.SUM:
-                return lax.psum(value, remaining)
-            case Reduction.MAX:
-                return lax.pmax(value, remaining)
-            case Reduction.AND:
-                return lax.pmin(value.astype(jnp.int32), remaining).astype(value.dtype)
+        return (lax.psum if self.reductions[result] is Reduction.SUM else lax.pmax)(value, remaining)
 
     def shard_types(self, avals: Avals) -> dict[str, jax.ShapeDtypeStruct]:
         """The types of one device's operands."""

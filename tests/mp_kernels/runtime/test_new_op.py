@@ -147,28 +147,6 @@ def test_it_shows_in_explain():
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AllSmall(RowPeak):
-    """Whether every magnitude in a row is below the median peak. It reuses the kernel."""
-
-    def reference(self, args):
-        return {"peak": super().reference(args)["peak"] < np.median(PEAKS)}
-
-    def in_kernel(self, launch, args):
-        return {"peak": super().in_kernel(launch, args)["peak"] < np.median(PEAKS)}
-
-
-def test_partial_booleans_are_combined_with_and():
-    op = AllSmall(
-        name="small", out_dtypes=Dtypes(peak=np.dtype(bool)), leading_axes=1, reduction=Reduction.AND
-    )
-    mesh, x = sharded(AxisType.Explicit, P(None, ("data", "model")))
-    with jax.set_mesh(mesh):
-        small = call(op, resolve_backend(op.name, GPU_BACKEND, True), {"x": x})["peak"]
-    np.testing.assert_array_equal(small, np.median(PEAKS) > PEAKS)
-    assert set(launched) == {(4, 2)}
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Square(Op):
     def labels(self):
         return Labels({"x": ("i",)}, {"y": ("i",)})
