@@ -32,15 +32,6 @@ def loop_depth() -> int:
     return depth
 
 
-def is_traced_argument(value: Any) -> bool:
-    """Returns whether `value` is an input of the function being traced, and not an intermediate value."""
-    # The `val` of a vmap tracer is the batched value. The `val` of a jaxpr tracer is its variable.
-    while isinstance(getattr(value, "val", None), jax.core.Tracer):
-        value = value.val
-    frame = getattr(getattr(value, "_trace", None), "frame", None)
-    return frame is not None and any(var is getattr(value, "val", None) for var in frame.invars)
-
-
 def jaxpr_atom(value: Any) -> Var | Literal | None:
     """Returns the variable or literal that stands for `value` in a jaxpr, if `value` is a jaxpr's tracer."""
     atom = getattr(value, "val", None) if isinstance(value, jax.core.Tracer) else None
@@ -109,16 +100,14 @@ def haiku_lift_prefix(module: Any) -> str | None:
     return module.prefix_name if isinstance(module, LiftingModule) else None
 
 
-def is_innermost_haiku_interceptor(interceptor: Callable[..., Any]) -> bool:
-    """Returns whether no other method interceptor was installed after `interceptor`."""
-    from haiku._src.module import interceptor_stack
+def with_haiku_state(transform: Callable[..., Any], fn: Callable[..., Any], *args: Any) -> Any:
+    """Returns `fn(*args)` as `transform` runs it, and keeps its changes to Haiku's parameters, state and keys."""
+    from haiku._src import stateful
 
-    return bool(interceptor_stack.peek() == interceptor)
+    def transformed(pure: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda **state: transform(lambda: pure(**state))
 
-
-def haiku_attention_heads(layer: Any, x: Any, name: str) -> Any:
-    """Applies the projection of a `hk.MultiHeadAttention` that is called `name`, and splits the heads."""
-    return layer._linear_projection(x, layer.key_size, name)
+    return stateful.thread_hk_state_in_kwargs(transformed)(lambda: fn(*args))()
 
 
 # `jax.checkpoint` opens these named scopes by itself. The second holds what the backward pass computes again.

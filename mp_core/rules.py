@@ -9,7 +9,8 @@ import enum
 import fnmatch
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from mp_core.policy import Policy, PolicyLike, as_policy
@@ -36,7 +37,7 @@ class Setting:
     Attributes:
         policy: The policy, or None to use the ambient policy at each call.
         named: True for the root module and for a module that a rule matches. Only those modules return the
-            policy's output dtype. A module that inherits its policy returns the compute dtype.
+            policy's output dtype. A module that inherits its policy returns what its code gives.
     """
 
     policy: Policy | None
@@ -45,6 +46,11 @@ class Setting:
     def inherited(self) -> "Setting":
         """Returns the setting for a child module that has no rule of its own."""
         return Setting(self.policy, named=False)
+
+    def param_dtype(self) -> Any:
+        """Returns the parameter dtype, or None if the policy is the ambient one and none is set yet."""
+        policy = self.policy or current_policy()
+        return None if policy is None else policy.param_dtype
 
     def resolve(self) -> Policy:
         """Returns the policy under which the module runs now."""
@@ -106,9 +112,13 @@ def _rank(key: Any, base: type, instances: bool) -> Rank:
 class Matcher:
     """Finds the rule for each module of one model, and records what it saw to report unused rules."""
 
-    def __init__(self, rules: Sequence[Rule]) -> None:
-        self._rules = rules
-        self.used: set[int] = set()
+    def __init__(
+        self, rules: Sequence[Rule], aliases: Callable[[Path], Sequence[Path]] = lambda path: [path]
+    ) -> None:
+        """`aliases` returns the ways in which a rule may write a path, or none if it names no module."""
+        self._rules, self._aliases = rules, aliases
+        self._modules: dict[Path, Any] = {}
+        self._used: set[int] = set()
         self._paths: set[str] = set()
         self._classes: set[type] = set()
 
@@ -123,14 +133,43 @@ class Matcher:
         if module is not None:
             self._classes.add(type(module))
         found = [i for i, rule in enumerate(self._rules) if self._applies(rule, paths, module)]
-        self.used.update(found)
+        self._used.update(found)
         if not found:
             return None
         return Setting(self._rules[max(found, key=lambda i: (self._rules[i].rank, i))].policy)
 
+    def at(self, path: Path, module: Any = None) -> Setting | None:
+        """Matches the module at `path`, which is remembered for later calls that give only the path."""
+        if module is not None:
+            self._modules[path] = module
+        return self.match(self._aliases(path), self._modules.get(path))
+
+    def above(self, path: Path, depth: int = 0) -> Setting | None:
+        """The setting that `path` inherits from its nearest matched ancestor that is longer than `depth`."""
+        matches = [self.at(path[:length]) for length in range(len(path) - 1, depth, -1)]
+        return next((match.inherited() for match in matches if match is not None), None)
+
+    def warn_of_unused(self, matched: set[int], stored: Iterable[Path], ran_whole_model: bool) -> None:
+        """Warns of rules that match nothing, for a model whose weights were loaded and not made by `init`.
+
+        Args:
+            matched: The indices of the rules that earlier calls matched. This call's are added to it.
+            stored: The paths of the modules that have variables, whether or not they ran.
+            ran_whole_model: If False, a class rule may be meant for a part that didn't run.
+        """
+        for path in stored if len(matched) < len(self._rules) else ():
+            for length in range(len(path) + 1):
+                self.at(path[:length])
+        matched |= self._used
+        for index, rule in enumerate(self._rules):
+            if index not in matched and (ran_whole_model or rule.rank is Rank.PATH):
+                warnings.warn(f"with_policy: {self._unused_rule_message(rule)}", stacklevel=3)
+
     def check_all_used(self) -> None:
         """Raises a ValueError that lists near misses if any rule has matched nothing so far."""
-        unused = [self.unused_rule_message(rule) for i, rule in enumerate(self._rules) if i not in self.used]
+        unused = [
+            self._unused_rule_message(rule) for i, rule in enumerate(self._rules) if i not in self._used
+        ]
         if unused:
             raise ValueError("with_policy: " + "\n".join(unused))
 
@@ -148,7 +187,7 @@ class Matcher:
         rule_classes = [other.key for other in self._rules if other.rank is Rank.CLASS]
         return any(cls not in rule_classes and _is_reloaded(cls, rule.key) for cls in type(module).__mro__)
 
-    def unused_rule_message(self, rule: Rule) -> str:
+    def _unused_rule_message(self, rule: Rule) -> str:
         if rule.rank is Rank.PATH:
             near = nearest(rule.key, self._paths - {""})
             return (

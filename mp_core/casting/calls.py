@@ -15,6 +15,9 @@ from jax.tree_util import Partial
 from mp_core.casting import rules
 from mp_core.rules import Path
 
+# This attribute of an NNX module records the transformation under which it was made.
+_NNX_STATE = "_pytree__state"
+
 
 class Call:
     """A function together with its arguments.
@@ -32,26 +35,35 @@ class Call:
     ) -> None:
         self._root, self._keywords = _unwrap(fn, args, kwargs)
         self._with_paths = with_paths
-        # Each object comes after the objects that it holds, and the call itself comes last.
+        # Each object comes after the objects that it holds, unless they form a cycle, and the call itself comes last.
         self._contents: dict[int, tuple[Any, list[Any], Any]] = {}
-        self._add(self._root)
+        self._add(self._root, set())
         self.arrays = [x for _, leaves, _ in self._contents.values() for x in leaves if _is_array(x)]
         self.paths = [frozenset[Path]()] * len(self.arrays)
 
-    def _add(self, node: Any) -> None:
+    @property
+    def objects(self) -> list[Any]:
+        return [node for node, _, _ in self._contents.values()]
+
+    def _add(self, node: Any, seen: set[int]) -> None:
+        seen.add(id(node))
         leaves, structure = _flatten(node)
         for leaf in leaves:
-            if _is_nnx_object(leaf) and id(leaf) not in self._contents:
-                self._add(leaf)
+            if _is_nnx_object(leaf) and id(leaf) not in seen:
+                self._add(leaf, seen)
         self._contents[id(node)] = node, leaves, structure
 
     def run(self, *arrays: Any) -> list[Any]:
         """Calls the function on other arrays. Returns those of its result, and of the objects it changed."""
-        remaining, copies = iter(arrays), dict[int, Any]()
+        remaining = iter(arrays)
+        # The modules are filled in afterwards, because one may refer to its parent.
+        copies: dict[int, Any] = {id(x): object.__new__(type(x)) for x in self.objects if _is_module(x)}
         for key, (_, leaves, structure) in self._contents.items():
-            copies[key] = structure.unflatten(
+            copy = structure.unflatten(
                 [next(remaining) if _is_array(x) else copies.get(id(x), x) for x in leaves]
             )
+            if copies.setdefault(key, copy) is not copy:
+                vars(copies[key]).update(vars(copy))
         fn, *args = call = copies.pop(id(self._root))
         if self._with_paths:
             self.paths = _paths(call, arrays)
@@ -89,7 +101,6 @@ class Call:
         for key, copy in copies.items():
             (old, old_structure), (new, structure) = before[key], _flatten(copy)
             if structure != old_structure or any(a is not b for a, b in zip(old, new, strict=True)):
-                _refuse_new_variables(copy, originals)
                 self._changes.append((originals[id(copy)], flattened(copy)))
         return found
 
@@ -146,8 +157,7 @@ def _advice_on_outer_modules() -> Iterator[None]:
         error.add_note(
             "Pass the module as an argument, and not in a closure. That holds for the function that autocast "
             "wraps, and for one that is given to jit, grad, explain or audit: "
-            "mp.explain(mp.autocast(lambda model, x: model(x), policy), model, x). "
-            "A module with pytree=False needs with_policy."
+            "mp.explain(mp.autocast(lambda model, x: model(x), policy), model, x)."
         )
         raise
 
@@ -176,19 +186,40 @@ def _is_variable(node: Any) -> bool:
     return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Variable", ()))
 
 
+def _is_module(node: Any) -> bool:
+    return isinstance(node, getattr(sys.modules.get("flax.nnx"), "Pytree", ()))
+
+
 def _is_nnx_object(node: Any) -> bool:
-    is_module = isinstance(node, getattr(sys.modules.get("flax.nnx"), "Pytree", ()))
-    return _is_variable(node) or (is_module and jax.tree_util.is_tree_node(type(node)))
+    return _is_variable(node) or _is_module(node)
 
 
 def _flatten(node: Any) -> _Flat:
     """Flattens a node as far as the NNX objects inside it."""
+    if _is_module(node) and not jax.tree_util.is_tree_node(type(node)):
+        attributes = {name: x for name, x in vars(node).items() if name != _NNX_STATE}
+        leaves, structure = jax.tree.flatten(attributes, is_leaf=_is_nnx_object)
+        return leaves, _Attributes(type(node), type(vars(node)[_NNX_STATE]), structure)
     return jax.tree.flatten(node, is_leaf=lambda x: x is not node and _is_nnx_object(x))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Attributes:
+    """The structure of a module with `pytree=False`."""
+
+    cls: type
+    state: type
+    attributes: Any
+
+    def unflatten(self, leaves: Sequence[Any]) -> Any:
+        module: Any = object.__new__(self.cls)
+        vars(module).update(self.attributes.unflatten(leaves), **{_NNX_STATE: self.state()})
+        return module
 
 
 def _mark_new_arrays_as_data(module: Any, old_attributes: dict[str, Any]) -> None:
     """Flax may take a tracer for a static value, which would then escape from the trace."""
-    for name, value in list(vars(module).items()):
+    for name, value in list(vars(module).items()) if jax.tree_util.is_tree_node(type(module)) else ():
         if value is not old_attributes.get(name) and any(
             isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)
         ):
@@ -238,14 +269,3 @@ def _refuse_hidden_arrays(result: Any) -> None:
             if id(node) not in seen and not _is_array(node):
                 seen.add(id(node))
                 pending += jax.tree.leaves(list(attributes(node)))
-
-
-def _refuse_new_variables(node: Any, originals: dict[int, Any]) -> None:
-    """Raises if the function added a variable to a module."""
-    for path, leaf in jax.tree.leaves_with_path(node, is_leaf=_is_variable):
-        if _is_variable(leaf) and id(leaf) not in originals:
-            raise ValueError(
-                f"autocast: the function created the NNX variable {jax.tree_util.keystr(path[-1:])}, but "
-                "only variables that exist before the call can be written back. Create it beforehand, return "
-                "its value, or use mp_core.flax.with_policy."
-            )

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
-from mp_core.casting import exemptions, fp8, rules, table
+from mp_core.casting import exemptions, fp8, marks, rules, table
 from mp_core.casting.exemptions import Exemption
 from mp_core.casting.nesting import bodies, consts_of, open_jaxpr
 from mp_core.casting.rules import Rule
@@ -27,6 +27,7 @@ class Facts:
     constant: float | None = None  # the value of all its elements
     is_activation: bool = False  # it depends on a product, an embedding lookup or a loop carry
     parameters: frozenset[Path] = frozenset()  # the arguments that it is a form of; for rules and `audit`
+    is_widened: bool = False  # it is a half-precision array that `with_policy` shows as f32
 
 
 ACTIVATION = Facts(is_activation=True)
@@ -114,14 +115,14 @@ class Dataflow:
             Dataflow(
                 body,
                 [ACTIVATION if i is None else operands[i] for i in sources],
-                self.policy,
-                self.rules,
+                *self._policy_and_rules(eqn),
                 scope,
                 uses,
             )
             for (body, sources), uses in zip(bodies(eqn), self._nested_uses[eqn], strict=True)
         ]
-        self.paths.update(*(flow.paths for flow in flows))
+        if marks.policy_around(eqn) is None:
+            self.paths.update(*(flow.paths for flow in flows))
         if exemptions.is_from_numerical_routine(eqn):
             self._exempt(eqn, Exemption.ROUTINE)
         elif not exemptions.is_from_inner_autocast(eqn):
@@ -132,17 +133,18 @@ class Dataflow:
         return [dataclasses.replace(flows[0].facts(atom), constant=None) for atom in flows[0].jaxpr.outvars]
 
     def _choose_policy(self, eqn: JaxprEqn, operands: list[Facts]) -> None:
-        paths = self._record_paths(eqn, operands)
+        paths = self._record_paths(eqn, operands) if marks.policy_around(eqn) is None else frozenset({()})
         if exemptions.is_from_inner_autocast(eqn):
             return
-        by_rule, use = rules.winning_policy(self.rules, paths), self.use(eqn.outvars[0])
+        default, own_rules = self._policy_and_rules(eqn)
+        by_rule, use = rules.winning_policy(own_rules, paths), self.use(eqn.outvars[0])
         exemption = exemptions.of_product(eqn)
         if by_rule is None:
             exemption = exemption or exemptions.by_use(eqn, use, [x.is_activation for x in operands])
         if exemption:
             self._exempt(eqn, exemption)
             return
-        policy = by_rule or self.policy.with_output_dtype(self.policy.compute_dtype)
+        policy = by_rule or default.with_output_dtype(default.compute_dtype)
         if not table.is_half(np.dtype(policy.compute_dtype)):
             self._exempt(eqn, Exemption.RULE if by_rule else Exemption.POLICY)
         if policy.matmul and (reason := fp8.refusal(eqn, use, by_rule is not None)):
@@ -152,6 +154,13 @@ class Dataflow:
             # The function asked for a result wider than the operands, with `preferred_element_type`.
             policy = policy.with_output_dtype(traced)
         self.products[eqn] = policy
+
+    def _policy_and_rules(self, eqn: JaxprEqn) -> tuple[Policy, Sequence[Rule]]:
+        """The policy that `with_policy` gives a module overrides autocast's own, and its rules."""
+        if (marked := marks.policy_around(eqn)) is None:
+            return self.policy, self.rules
+        policy, is_rule = marked
+        return policy, (Rule("**", policy),) if is_rule else ()
 
     def _exempt(self, eqn: JaxprEqn, exemption: Exemption | None) -> None:
         if exemption and not exemptions.is_from_inner_autocast(eqn):
@@ -180,6 +189,8 @@ def derived(eqn: JaxprEqn, operands: list[Facts]) -> Facts:
         return Facts()
     result = eqn.outvars[0]
     is_floating = table.is_floating(dtype_of(result))
+    if marks.is_widening(eqn) or (table.is_update(eqn) and operands[0].is_widened):
+        return dataclasses.replace(operands[0], is_widened=True, constant=None)
     if (
         name == "broadcast_in_dim"
         and _is_matrix(shape_of(result))

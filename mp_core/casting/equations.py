@@ -79,6 +79,12 @@ def run_our_op(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     return list(map(as_stored, bind(eqn, [operands[0], *restore(operands[1:], eqn.invars[1:])])))
 
 
+def run_update(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
+    """Writes into an array in the dtype in which it is stored, so that a cache is updated in place."""
+    dtype = actual_dtype(operands[0])
+    return bind(eqn, [convert(x, dtype) if table.is_floating(actual_dtype(x)) else x for x in operands])
+
+
 def sums_in_half_precision(eqn: JaxprEqn) -> bool:
     """Whether an equation, or its transpose, adds up many values that were traced in half precision."""
     name = eqn.primitive.name

@@ -11,7 +11,7 @@ import jax
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from mp_core import scope
-from mp_core.casting import equations, exemptions, products, regions, table
+from mp_core.casting import equations, exemptions, marks, products, regions, table
 from mp_core.casting.dataflow import Dataflow
 from mp_core.casting.patterns import search
 from mp_core.casting.regions import Step
@@ -42,7 +42,7 @@ class Interpreter:
 
     def trace(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Returns the user's code as a closed jaxpr. Our own ops in it take our policy."""
-        with self._scopes(), jax.default_matmul_precision(None):
+        with self._scopes(), marks.tracing(), jax.default_matmul_precision(None):
             return jax.make_jaxpr(fn)(*args)
 
     def run(self, flow: Dataflow, args: Sequence[Any], computed: dict[Any, Any] | None = None) -> list[Any]:
@@ -106,6 +106,10 @@ class Interpreter:
     def _step(self, eqn: JaxprEqn, flow: Dataflow) -> Step:
         if eqn in flow.products:
             return products.product_step(eqn, flow.products[eqn], self.precision)
+        if marks.is_widening(eqn):
+            return Step(eqn.invars, eqn.outvars, list, eqn, takes_stored=True, linear=True)
+        if table.is_update(eqn) and flow.facts(eqn.invars[0]).is_widened:
+            return Step(eqn.invars, eqn.outvars, functools.partial(equations.run_update, eqn), eqn, True)
         name, recomputed = eqn.primitive.name, _is_recomputed(eqn, flow)
         run: Callable[[list[Any]], Sequence[Any]]
         if eqn in flow.nested:

@@ -102,6 +102,11 @@ def is_product(eqn: JaxprEqn) -> bool:
     return math.prod(contracted) != 1 and any(size != 1 for sizes in free_sizes(eqn) for size in sizes)
 
 
+def is_update(eqn: JaxprEqn) -> bool:
+    """Whether an equation overwrites a part of its first operand."""
+    return eqn.primitive.name in ("dynamic_update_slice", "scatter") and not eqn.params.get("update_jaxpr")
+
+
 def free_sizes(dot: JaxprEqn) -> list[list[Any]]:
     """For each operand of a `dot_general`, the sizes of the axes that only it has."""
     contracting, batch = dot.params["dimension_numbers"]

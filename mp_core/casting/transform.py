@@ -71,8 +71,8 @@ def autocast(
     Raises:
         TypeError: If `fn` is not callable or `rules` is not a dict from strings to policies. At a call, if
             `fn` returns arrays inside an object that is not a pytree.
-        ValueError: If a policy cannot be parsed. At a call, if there is no policy, if a rule matches no
-            product, or if `fn` creates an NNX variable.
+        ValueError: If a policy cannot be parsed. At a call, if there is no policy or a rule matches no
+            product.
 
     Example:
         >>> import jax

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from mp_core.modules.extras import needs_extra
+from mp_core.extras import needs_extra
 from mp_core.policy import PolicyLike, as_policy
 
 with needs_extra("flax"):

@@ -7,29 +7,44 @@ import jax
 from flax import linen as nn
 from flax.core.scope import Variable
 
-from mp_core.flax import layers
-from mp_core.modules import calls, dtype_fields
-from mp_core.modules.calls import Role
+from mp_core.casting.table import is_half
+from mp_core.modules import arrays, calls
 from mp_core.policy import Policy
 from mp_core.rules import Path
 
 
-def param(
-    module: Any,
-    policy: Policy,
-    role: Role,
-    /,
-    name: str,
-    init_fn: Callable[..., Any],
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    def init_in_param_dtype(*init_args: Any, **init_kwargs: Any) -> Any:
-        return calls.cast(init_fn(*init_args, **init_kwargs), policy.param_dtype)
+def apply_policy(module: Any, policy: Policy, created: dict[Path, Any]) -> None:
+    """Replaces the module's two methods. `created` receives the dtype of each new parameter."""
 
-    args, kwargs = _without_overridden_dtypes(module, args, kwargs)
-    stored = type(module).param(module, name, init_in_param_dtype, *args, **kwargs)
-    return calls.cast_parameters(stored, policy, role)
+    def param(name: str, init_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def in_param_dtype(*args: Any, **kwargs: Any) -> Any:
+            created["params", *module.path, name] = policy.param_dtype
+            with calls.initializing():
+                return arrays.stored(init_fn(*args, **kwargs), policy.param_dtype)
+
+        return arrays.widened(type(module).param(module, name, in_param_dtype, *args, **kwargs))
+
+    def variable(col: str, name: str, init_fn: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def in_compute_dtype(*args: Any, **kwargs: Any) -> Any:
+            return arrays.stored(init_fn(*args, **kwargs), policy.compute_dtype)
+
+        is_cache = init_fn is not None and col == "cache" and arrays.is_key_or_value_cache(name)
+        found = type(module).variable(
+            module, col, name, in_compute_dtype if is_cache else init_fn, *args, **kwargs
+        )
+        return _Widened(found) if arrays.is_floating(found.value) and is_half(found.value.dtype) else found
+
+    vars(module).update(param=param, variable=variable)
+
+
+def in_created_dtypes(variables: Any, created: Mapping[Path, Any]) -> Any:
+    """Casts the parameters that a module, such as `WeightNorm`, has replaced after they were created."""
+
+    def convert(keys: Any, value: Any) -> Any:
+        dtype = created.get(tuple(getattr(key, "key", None) for key in keys))
+        return value if dtype is None else arrays.stored(value, dtype)
+
+    return jax.tree.map_with_path(convert, variables, is_leaf=lambda x: isinstance(x, nn.meta.AxisMetadata))
 
 
 def variable(
@@ -38,56 +53,34 @@ def variable(
     /,
     col: str,
     name: str,
-    init_fn: Callable[..., Any] | None = None,
+    init_fn: Any = None,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if col != "cache":
-        args, kwargs = _without_overridden_dtypes(module, args, kwargs)
-    found = type(module).variable(module, col, name, init_fn, *args, **kwargs)
-    holds_keys = col == "cache" and (dtype_fields.is_attention(type(module)) or name.startswith("cached_"))
-    if not holds_keys or not calls.is_floating_array(found.value):
-        return found
-    wanted = policy.compute_dtype
-    if init_fn is not None:
-        options = {key: value for key, value in kwargs.items() if key != "unbox"}
-        wanted = jax.eval_shape(lambda: nn.meta.unbox(init_fn(*args, **options))).dtype
-    return found if found.value.dtype == wanted else _CastCache(found, wanted)
+    def in_compute_dtype(*args: Any, **kwargs: Any) -> Any:
+        return arrays.stored(init_fn(*args, **kwargs), policy.compute_dtype)
+
+    is_cache = init_fn is not None and col == "cache" and arrays.is_key_or_value_cache(name)
+    found = type(module).variable(
+        module, col, name, in_compute_dtype if is_cache else init_fn, *args, **kwargs
+    )
+    return _Widened(found) if arrays.is_floating(found.value) and is_half(found.value.dtype) else found
 
 
-class _CastCache(Variable[Any]):
-    """A decoding cache that was made in another dtype than that of the keys and values written to it now.
+class _Widened(Variable[Any]):
+    """Shows a half-precision variable as f32. It keeps its dtype, because a generation loop's carry must."""
 
-    It stays in its own dtype, because a generation loop's carry must not change type.
-    """
-
-    def __init__(self, stored: Any, dtype: Any) -> None:
+    def __init__(self, stored: Any) -> None:
         super().__init__(stored.scope, stored.collection, stored.name, stored.unbox)
-        self._stored, self._dtype = stored, dtype
+        self._stored = stored
 
     @property
     def value(self) -> Any:
-        return calls.cast(self._stored.value, self._dtype)
+        return arrays.widened(self._stored.value)
 
     @value.setter
     def value(self, new: Any) -> None:
-        self._stored.value = calls.cast(new, self._stored.value.dtype)
-
-
-def _without_overridden_dtypes(
-    module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Widens an initializer's dtype argument, which may come from a `dtype` field that the policy overrode.
-
-    Weights would otherwise be sampled, and running statistics kept, in the compute dtype.
-    """
-    owner = module
-    while isinstance(owner, nn.Module):
-        if dtype_fields.declared(owner) and not layers.is_builtin_with_dtype(owner):
-            widen = dtype_fields.widened
-            return tuple(map(widen, args)), {key: widen(value) for key, value in kwargs.items()}
-        owner = owner.parent
-    return args, kwargs
+        self._stored.value = arrays.stored(new, self._stored.value.dtype)
 
 
 def module_paths(variables: Mapping[str, Any]) -> Iterator[Path]:

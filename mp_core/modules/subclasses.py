@@ -1,24 +1,27 @@
 """Attaches a policy to an NNX or Equinox module by replacing its class with a generated subclass.
 
-The subclass adds no instance attribute, so checkpoint keys stay the same. Its methods call the original ones
-on a temporary instance of the original class that holds cast parameters. A module's calls to its own methods
-are therefore not cast a second time.
+The subclass adds no instance attribute, so checkpoint keys stay the same.
 """
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from mp_core.modules import calls
+from mp_core import compat
+from mp_core.modules import arrays, calls
 from mp_core.rules import Matcher, Path, Setting
-from mp_core.scope import current_policy
+from mp_core.scope import use_policy
 
-# (module, method name, args, kwargs) -> result
-Caller = Callable[[Any, str, tuple[Any, ...], Mapping[str, Any]], Any]
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
 
 
 def original_class(module: Any) -> Any:
@@ -47,14 +50,9 @@ def derive(cls: type, members: Mapping[str, Any], **options: Any) -> type:
 
 
 def derive_with_setting(
-    cls: type,
-    setting: Setting,
-    methods: Iterator[str],
-    caller: Caller,
-    blank: Callable[[type, Setting], Any],
-    **options: Any,
+    cls: type, setting: Setting, methods: Iterator[str], caller: Any, blank: Any, **options: Any
 ) -> type:
-    """Creates a subclass whose `methods` are routed through `caller`.
+    """Creates a subclass whose `methods` are routed through `caller(module, name, args, kwargs)`.
 
     `blank(cls, setting)` must return an empty instance of that subclass. Pickle uses it to restore a module.
     """
@@ -86,31 +84,35 @@ def path_of(keys: Any) -> Path:
 
 
 def child_setting(
-    matcher: Matcher, path: Path, module: Any, parent_path: Path, parent: Setting, keep_earlier: bool
+    rules: Matcher, path: Path, module: Any, depth: int, parent: Setting, keep: bool
 ) -> Setting:
-    """Returns the setting of a module other than the root.
+    """Returns the setting of a module whose parent's path has the length `depth`.
 
-    A rule for the module itself comes first. Next, if `keep_earlier` is true, comes a policy that an earlier
-    `with_policy` call gave it. Otherwise it inherits from the nearest container with a rule, or `parent`.
+    A rule for it comes first. Next, with `keep`, comes the policy of an earlier `with_policy` call.
     """
-    setting = parent
-    for length in range(len(parent_path) + 1, len(path)):
-        setting = matcher.match([path[:length]]) or setting
-    earlier = setting_of(module) if keep_earlier else None
-    return matcher.match([path], module) or (earlier if earlier and earlier.named else setting.inherited())
+    earlier, inherited = setting_of(module), rules.above(path, depth) or parent.inherited()
+    return rules.at(path, module) or (earlier if keep and earlier and earlier.named else inherited)
 
 
-def storage_dtype(setting: Setting) -> Any:
-    """Returns the parameter dtype, or None if the module uses the ambient policy and none is set yet."""
-    policy = setting.policy or current_policy()
-    return None if policy is None else policy.param_dtype
+def call(module: Any, name: str, args: Any, kwargs: Any, opaque: arrays.Opaque, trace: Any) -> Any:
+    """Calls the original class's method under the module's policy.
 
+    `trace(run, args, kwargs, module)` must call `run` under autocast, with the module's weights widened.
+    """
+    method, outer, setting = getattr(original_class(module), name), calls.caller.get(), setting_of(module)
+    # A transformation runs a module's method on a copy, so the identity can't tell a module's own calls.
+    key = type(module), name
+    if outer is not None and isinstance(outer.key, tuple) and outer.key[0] is key[0] and outer.key[1] != name:
+        return method(module, *args, **kwargs)
 
-def stored(tree: Any, dtype: Any) -> Any:
-    """Casts arrays and also `ShapeDtypeStruct`s, since checkpoints are restored into `eval_shape` models."""
+    def enter(run: Callable[..., Any], *inputs: Any) -> Any:
+        return (trace if outer is None else operator.call)(run, *inputs, module)
 
-    def convert(leaf: Any) -> Any:
-        is_shape = isinstance(leaf, jax.ShapeDtypeStruct) and jnp.issubdtype(leaf.dtype, jnp.floating)
-        return leaf.update(dtype=dtype) if is_shape else calls.cast(leaf, dtype)
-
-    return jax.tree.map(convert, tree)
+    try:
+        return calls.call(method, args, kwargs, setting, key, opaque, enter)
+    except _NEEDS_VALUES:
+        if not compat.is_eager():
+            raise
+    # The method reads its results in Python, as a generation loop does. Its calls are traced one by one.
+    with use_policy(setting.resolve()):
+        return method(module, *args, **kwargs)

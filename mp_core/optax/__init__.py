@@ -2,7 +2,7 @@
 
 import importlib
 
-from mp_core.modules.extras import needs_extra
+from mp_core.extras import needs_extra
 
 with needs_extra("optax"):
     importlib.import_module("optax")

@@ -9,8 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from mp_core.extras import needs_extra
 from mp_core.inspection.audit.checks import Kind
-from mp_core.modules.extras import needs_extra
 
 _LAYERS_SHOWN = 5
 
