@@ -101,7 +101,7 @@ def haiku_lift_prefix(module: Any) -> str | None:
 
 
 def with_haiku_state(transform: Callable[..., Any], fn: Callable[..., Any], *args: Any) -> Any:
-    """Returns `fn(*args)` as `transform` runs it, and keeps its changes to Haiku's parameters, state and keys."""
+    """Returns `fn(*args)` as `transform` runs it, with its changes to Haiku's parameters, state and keys."""
     from haiku._src import stateful
 
     def transformed(pure: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 
 from mp_core import compat
 from mp_core.casting import marks
+from mp_core.casting.table import widest
 from mp_core.extras import needs_extra
 from mp_core.modules import arrays, calls
-from mp_core.modules.session import Plan, Session, innermost_session
+from mp_core.modules.session import Plan, Session, innermost
 from mp_core.policy import PolicyLike, as_policy
-from mp_core.rules import Path, Setting, parse_rules
+from mp_core.rules import Matcher, Path, Setting, parse_rules
 
 with needs_extra("haiku"):
     import haiku as hk
@@ -86,7 +87,7 @@ def with_policy(
             session.matcher.check_all_used()
         if len(matched) < len(plan.rules):
             stored = (tuple(name.split("/")) for name in hk.get_params())
-            session.warn_of_unused_rules(matched, stored, ran_whole_model=True)
+            session.matcher.warn_of_unused(matched, stored, ran_whole_model=True)
         return result
 
     return forward_with_policy
@@ -107,7 +108,7 @@ class _HaikuSession(Session):
     """Applies the policies during one call, through Haiku's method interceptor, creator and getter hooks."""
 
     def __init__(self, plan: Plan) -> None:
-        super().__init__(plan, _path_aliases)
+        super().__init__(plan, Matcher(plan.rules, _path_aliases))
         # Module names restart inside `hk.lift`, which `hk.layer_stack` uses. These prefixes restore them.
         self._lifts: dict[int, Path] = {}
         self._prefixes: dict[int, tuple[Any, Path]] = {}
@@ -115,7 +116,7 @@ class _HaikuSession(Session):
 
     def intercept(self, next_f: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         module, name = context.module, context.method_name
-        if innermost_session() is not self or name == "initial_state" or self.running(id(module)):
+        if innermost.get() is not self or name == "initial_state" or self.running(id(module)):
             return next_f(*args, **kwargs)
         if name == "__init__":
             return self._construct(module, functools.partial(next_f, *args, **kwargs))
@@ -124,18 +125,14 @@ class _HaikuSession(Session):
             return next_f(*args, **kwargs)
         return calls.call(next_f, args, kwargs, self._setting_of(module), id(module))
 
-    def create(
-        self, next_creator: Callable[..., Any], shape: Any, dtype: Any, init: Any, context: Any
-    ) -> Any:
-        if innermost_session() is not self or not jnp.issubdtype(dtype, jnp.floating):
+    def create(self, next_creator: Any, shape: Any, dtype: Any, init: Any, context: Any) -> Any:
+        if innermost.get() is not self or not jnp.issubdtype(dtype, jnp.floating):
             return next_creator(shape, dtype, init)
 
         # Sampling in f32 and then rounding gives the same weights as the plain model for the same seed.
         def init_then_round(shape: Sequence[int], dtype: Any) -> Any:
             with calls.initializing():
-                return arrays.stored(
-                    init(shape, dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32), dtype
-                )
+                return arrays.stored(init(shape, widest([jnp.dtype(dtype), jnp.dtype("float32")])), dtype)
 
         return next_creator(shape, self._setting_of(context.module).resolve().param_dtype, init_then_round)
 
@@ -154,7 +151,7 @@ class _HaikuSession(Session):
     def _register_module(self, module: Any) -> Path:
         _, prefix = self._prefixes.get(id(module), (module, ()))
         path = (*prefix, *module.module_name.split("/"))
-        self.register(path, module)
+        self.matcher.at(path, module)
         return path
 
     def _setting_of(self, module: Any) -> Setting:

@@ -35,7 +35,7 @@ class Call:
     ) -> None:
         self._root, self._keywords = _unwrap(fn, args, kwargs)
         self._with_paths = with_paths
-        # Each object comes after the objects that it holds, unless they form a cycle, and the call itself comes last.
+        # Each object comes after the objects that it holds, unless they form a cycle. The call comes last.
         self._contents: dict[int, tuple[Any, list[Any], Any]] = {}
         self._add(self._root, set())
         self.arrays = [x for _, leaves, _ in self._contents.values() for x in leaves if _is_array(x)]
@@ -256,8 +256,8 @@ def _refuse_hidden_arrays(result: Any) -> None:
         elif not callable(node) and not inspect.ismodule(node):
             yield from getattr(node, "__dict__", {}).values()
 
-    for leaf in jax.tree.leaves(result):
-        pending, seen = [] if _is_array(leaf) else [leaf], set()
+    for leaf in jax.tree.leaves(result, is_leaf=_is_nnx_object):
+        pending, seen = [] if _is_array(leaf) or _is_nnx_object(leaf) else [leaf], set()
         while pending:
             node = pending.pop()
             if isinstance(node, jax.core.Tracer):

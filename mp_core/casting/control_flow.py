@@ -55,9 +55,13 @@ def _scan(interpreter: Interpreter, eqn: JaxprEqn, flows: list[Dataflow], operan
 
 
 def _while(interpreter: Interpreter, eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]) -> list[Any]:
-    # A while loop has no backward pass.
-    condition, body = (interpreter.without_recomputation().recast(flow, keeps_dtype=True) for flow in flows)
-    return bind(eqn, restore(operands, eqn.invars), cond_jaxpr=condition, body_jaxpr=body)
+    # A while loop has no backward pass, so its constants can stay in the dtypes in which they are stored.
+    count = len(operands) - len(eqn.outvars)
+    constants, carries = operands[:count], restore(operands[count:], eqn.invars[count:])
+    split, inner = eqn.params["cond_nconsts"], interpreter.without_recomputation()
+    condition = inner.recast(flows[0], constants[:split], keeps_dtype=True)
+    body = inner.recast(flows[1], constants[split:], keeps_dtype=True)
+    return bind(eqn, [*constants, *carries], cond_jaxpr=condition, body_jaxpr=body)
 
 
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from mp_core.casting.exemptions import SCOPE
 from mp_core.policy import Policy, as_policy
 
 _POLICY, _RULE, _WIDENED = f"{SCOPE}_policy", f"{SCOPE}_rule", f"{SCOPE}_widened"
-# The innermost policy's scope, "" for none, or None if autocast is not tracing. It is part of jit's cache key.
+# The innermost policy's scope, "" for none, or None if autocast is not tracing. It is in jit's cache key.
 _innermost = jax.make_user_context(None)
 
 

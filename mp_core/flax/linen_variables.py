@@ -28,10 +28,8 @@ def apply_policy(module: Any, policy: Policy, created: dict[Path, Any]) -> None:
         def in_compute_dtype(*args: Any, **kwargs: Any) -> Any:
             return arrays.stored(init_fn(*args, **kwargs), policy.compute_dtype)
 
-        is_cache = init_fn is not None and col == "cache" and arrays.is_key_or_value_cache(name)
-        found = type(module).variable(
-            module, col, name, in_compute_dtype if is_cache else init_fn, *args, **kwargs
-        )
+        init = in_compute_dtype if init_fn and col == "cache" and arrays.is_kv_cache(name) else init_fn
+        found = type(module).variable(module, col, name, init, *args, **kwargs)
         return _Widened(found) if arrays.is_floating(found.value) and is_half(found.value.dtype) else found
 
     vars(module).update(param=param, variable=variable)
@@ -45,26 +43,6 @@ def in_created_dtypes(variables: Any, created: Mapping[Path, Any]) -> Any:
         return value if dtype is None else arrays.stored(value, dtype)
 
     return jax.tree.map_with_path(convert, variables, is_leaf=lambda x: isinstance(x, nn.meta.AxisMetadata))
-
-
-def variable(
-    module: Any,
-    policy: Policy,
-    /,
-    col: str,
-    name: str,
-    init_fn: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    def in_compute_dtype(*args: Any, **kwargs: Any) -> Any:
-        return arrays.stored(init_fn(*args, **kwargs), policy.compute_dtype)
-
-    is_cache = init_fn is not None and col == "cache" and arrays.is_key_or_value_cache(name)
-    found = type(module).variable(
-        module, col, name, in_compute_dtype if is_cache else init_fn, *args, **kwargs
-    )
-    return _Widened(found) if arrays.is_floating(found.value) and is_half(found.value.dtype) else found
 
 
 class _Widened(Variable[Any]):

@@ -99,7 +99,7 @@ def _store_parameters(modules: Iterable[tuple[Any, Setting]]) -> None:
 def _cast_cache(module: Any, policy: Policy | None) -> None:
     """Stores a module's cached keys and values in the compute dtype."""
     for name, cache in vars(module).items():
-        if policy is not None and isinstance(cache, nnx.Cache) and arrays.is_key_or_value_cache(str(name)):
+        if policy is not None and isinstance(cache, nnx.Cache) and arrays.is_kv_cache(str(name)):
             cache.set_raw_value(arrays.stored(cache.get_raw_value(), policy.compute_dtype))
 
 

@@ -51,8 +51,8 @@ def stored(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(convert, tree)
 
 
-def is_key_or_value_cache(name: str) -> bool:
-    """Flax's convention for these names tells such a cache from a recurrent state, which must stay exact."""
+def is_kv_cache(name: str) -> bool:
+    """Flax's convention for these names tells cached keys and values from a recurrent state."""
     return name.startswith("cached_")
 
 

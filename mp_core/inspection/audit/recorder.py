@@ -173,7 +173,7 @@ class Recorder:
         elif place.fused_op:
             finding.fix = 'give this op the policy "f32" or "c=bf16"'
         elif path:
-            finding.fix = f'run this product in f32; with_policy does so with the rule {{"{path}": "f32"}}'
+            finding.fix = "run this product in f32"
 
     def add_rule(self, path: str, place: Place) -> bool:
         if path and place.in_autocast:

@@ -55,9 +55,30 @@ def test_a_shared_nnx_variable_stays_shared():
     assert count[...] == 20
 
 
-def test_a_new_nnx_variable_is_refused_and_not_lost():
-    with pytest.raises(ValueError, match=r"created the NNX variable \.seen"):
-        mp.autocast(lambda model, x: setattr(model, "seen", nnx.Variable(x)), "c=f16")(Net(), X)
+@pytest.mark.parametrize("transform", [lambda fn: fn, nnx.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("is_pytree", [True, False])
+def test_a_sown_variable_is_kept(transform, is_pytree):
+    class Model(nnx.Module, pytree=is_pytree):
+        def __call__(self, x):
+            self.sow(nnx.Intermediate, "seen", 2 * x)
+
+    model = Model()
+    for _ in range(2):
+        transform(mp.autocast(lambda model, x: model(x), "c=f16"))(model, X)
+    np.testing.assert_array_equal(nnx.pop(model, nnx.Intermediate)["seen"].get_value(), [2 * X] * 2)
+
+
+def test_a_module_may_refer_to_its_parent():
+    class Node(nnx.Module, pytree=False):
+        def __init__(self, parent=None):
+            self.parent, self.count = parent, nnx.Variable(jnp.zeros(()))
+            self.child = Node(self) if parent is None else None
+
+    def bump(root):
+        root.child.parent.count[...] += 1
+
+    mp.autocast(bump, "c=f16")(root := Node())
+    assert root.count[...] == 1 and root.child.parent is root
 
 
 class Stateful(nnx.Module):
