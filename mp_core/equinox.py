@@ -26,8 +26,8 @@ def with_policy(
 ) -> M:
     """Returns a copy of an Equinox model that runs under a mixed-precision policy.
 
-    The copy has the same leaves at the same paths, so the two models can load each other's checkpoints. Wrap
-    the model before you create its optimizer state, because parameters are cast to the parameter dtype.
+    The copy has the same leaves at the same paths, so the two models can load each other's checkpoints. Its
+    calls run under `autocast`. Parameters are cast, so wrap the model before you create its optimizer state.
 
     Args:
         model: The model. It is not modified.

@@ -29,8 +29,8 @@ def with_policy(
 ) -> Callable[P, R]:
     """Wraps a Haiku function so that its modules run under a mixed-precision policy.
 
-    Apply it before `hk.transform`. Parameter names do not change, so the plain and the wrapped function can
-    load each other's checkpoints.
+    Apply it before `hk.transform`. The function runs under `autocast`. Parameter names do not change, so the
+    plain and the wrapped function can load each other's checkpoints.
 
     Args:
         forward: A function that builds and calls Haiku modules.

@@ -26,9 +26,8 @@ def with_policy(
     """Returns a copy of a Flax model that runs under a mixed-precision policy.
 
     The copy has the same variables at the same paths, so the two models can load each other's checkpoints.
-    Wrap a linen model before `init`, `apply` or `bind`. Wrap an NNX model before you create its optimizer,
-    because parameters are cast to the parameter dtype. Linen models work even where `flax.nnx` can't be
-    imported.
+    Its calls run under `autocast`. Wrap a linen model before `init`, `apply` or `bind`. Wrap an NNX model
+    before you create its optimizer, because parameters are cast to the parameter dtype.
 
     Args:
         model: An instance of `flax.nnx.Module` or `flax.linen.Module`. It is not modified.

@@ -7,23 +7,14 @@ from typing import Any
 
 from flax import serialization
 
-from mp_core.loss_scale import (
-    DynamicLossScale,
-    LossScale,
-    NoOpLossScale,
-    StaticLossScale,
-    leaf_names,
-    with_fields,
-)
-
-__all__: list[str] = []
+from mp_core.loss_scale import DynamicLossScale, NoOpLossScale, StaticLossScale, leaf_names, with_fields
 
 
-def _to_state_dict(scale: LossScale) -> dict[str, Any]:
+def _to_state_dict(scale: Any) -> dict[str, Any]:
     return {name: serialization.to_state_dict(getattr(scale, name)) for name in leaf_names(scale)}
 
 
-def _from_state_dict(target: LossScale, state: Any) -> LossScale:
+def _from_state_dict(target: Any, state: Any) -> Any:
     names = leaf_names(target)
     if not isinstance(state, dict) or set(state) != set(names):
         found = sorted(state) if isinstance(state, dict) else state

@@ -144,11 +144,18 @@ def test_inside_scan_and_cond_with_a_named_scope():
 
 
 def test_under_with_policy():
-    model = mp_core.flax.with_policy(nn.Sequential([nn.Dense(8), nn.LayerNorm(), nn.Dense(8)]), "c=f16")
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dense(8)(nn.LayerNorm()(nn.Dense(8)(x)))
+
+    model = mp_core.flax.with_policy(Model(), "c=f16")
     params = jax.tree.map(
         lambda x: jnp.full(x.shape, 100.0), jax.eval_shape(model.init, jax.random.key(0), X)
     )
-    finding = mp.audit(lambda *args: model.apply(*args), params, X * 100 + 100).findings[0]
+    report = mp.audit(model.apply, params, X * 100 + 100)
+    finding = report.findings[0]
+    assert mp.audit(mp_core.flax.with_policy(Model(), "c=f16", report.rules).apply, params, X * 100 + 100).ok
     assert finding.source.startswith("test_audit.py")
     assert finding.kind == "overflow" and f'{{"{finding.path}": "f32"}}' in finding.fix
 

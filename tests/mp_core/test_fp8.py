@@ -223,7 +223,7 @@ def test_attention_stays_in_bf16_when_it_is_not_fused(rules):
 
 def test_with_policy():
     layers = mp_core.flax.with_policy(
-        nn.Sequential([nn.Dense(16), nn.Dense(16)]), EMULATED, {"layers_1": "c=bf16"}
+        nn.Sequential([nn.Dense(16), nn.Dense(16)]), "c=bf16", {"layers_0": EMULATED}
     )
     found = reasons(layers.apply, jax.eval_shape(layers.init, jax.random.key(0), X), X)
     assert ["fp8" in reason for reason in found] == [True, False]

@@ -51,14 +51,14 @@ class Probe(eqx.Module):
 
 def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule():
     model, seen = Probe(Probe(Probe())), []
-    wrapped = with_policy(model, "p=bf16,c=f16,o=f32", {"child/child": "p=f16,c=bf16,o=f32"})
+    wrapped = with_policy(model, "p=bf16,c=f16,o=f32", {"child/child": "p=f16,c=bf16,o=f16"})
     assert wrapped(X, seen).dtype == jnp.float32
     assert seen == [
-        (jnp.float16, jnp.float16, mp.get_policy("p=bf16,c=f16,o=f32")),
-        (jnp.float16, jnp.float16, mp.get_policy("p=bf16,c=f16")),
-        (jnp.bfloat16, jnp.bfloat16, mp.get_policy("p=f16,c=bf16,o=f32")),
-        jnp.float32,
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16,o=f32")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=bf16,o=f16")),
         jnp.float16,
+        jnp.float32,
     ]
     assert [leaf.dtype for leaf in jax.tree.leaves(wrapped)] == [jnp.bfloat16, jnp.bfloat16, jnp.float16]
     assert eqx.tree_equal(model, Probe(Probe(Probe())), typematch=True)
@@ -96,8 +96,7 @@ def test_batch_norm_statistics_in_training_and_evaluation(mode, policy):
         _, state = call(model, state)
         return jax.tree.leaves(state), call(eqx.nn.inference_mode(model), state)[0]
 
-    # The values are exact in f16, because the root module casts its input. Their variance overflows f16.
-    x = np.round(5000 + 1000 * X).astype(np.float16).astype(np.float32)
+    x = 5000 + 1000 * X  # The variance overflows f16.
     state, y = eqx.filter_jit(run)(lambda model: with_policy(model, policy), x)
     expected_state, expected = eqx.filter_jit(run)(lambda model: model, x)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, strict=True), state, expected_state)
@@ -143,12 +142,16 @@ def test_scanned_and_rematerialised_layers():
         assert_accurate(a, b, bound=3e-3)
 
 
-def test_a_cell_returns_its_carry_in_the_dtype_it_came_in():
+def test_a_cell_in_a_loop_keeps_the_dtype_of_its_carry():
     def run(hidden):
         gru, lstm = (with_policy(cell(8, 8, key=KEY), "c=f16") for cell in (eqx.nn.GRUCell, eqx.nn.LSTMCell))
-        return gru(X[0], hidden=hidden), *lstm(X[0], (hidden, hidden.astype(jnp.bfloat16)))
 
-    assert [y.dtype for y in jax.eval_shape(run, X[1])] == [jnp.float32, jnp.float32, jnp.bfloat16]
+        def step(carry, x):
+            return (gru(x, hidden=carry[0]), lstm(x, carry[1])), None
+
+        return jax.lax.scan(step, (hidden, (hidden, hidden)), X)[0]
+
+    assert {y.dtype.name for y in jax.tree.leaves(jax.eval_shape(run, X[1]))} == {"float32"}
     assert set(product_dtypes(run, X[1])) == {"float16"}
 
 
@@ -161,7 +164,7 @@ def test_scalar_features_convolutions_and_shared_weights():
         return scalar(X[0, 0]), conv(X), second(first(X[0]))
 
     assert [y.shape for y in jax.eval_shape(run)] == [(), (4, 6), (8,)]
-    assert product_dtypes(run) == ["float16"] * 4
+    assert product_dtypes(run) == ["float32", *["float16"] * 3]
 
 
 def test_training_steps_are_traced_once_and_the_model_pickles():

@@ -76,15 +76,15 @@ def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule(path):
         seen.append(y.dtype)
         return y
 
-    wrapped = with_policy(forward, "p=bf16,c=f16,o=f32", {path: "p=f16,c=bf16,o=f32"})
+    wrapped = with_policy(forward, "p=bf16,c=f16,o=f32", {path: "p=f16,c=bf16,o=f16"})
     params, y, _ = jax.eval_shape(lambda: run(wrapped, X))
     assert y.dtype == jnp.float32
     assert seen == [
-        (jnp.float16, jnp.float16, mp.get_policy("p=bf16,c=f16,o=f32")),
-        (jnp.float16, jnp.float16, mp.get_policy("p=bf16,c=f16")),
-        (jnp.bfloat16, jnp.bfloat16, mp.get_policy("p=f16,c=bf16,o=f32")),
-        jnp.float32,
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16,o=f32")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=bf16,o=f16")),
         jnp.float16,
+        jnp.float32,
     ]
     stored = {name: values["gain"].dtype for name, values in params.items()}
     assert stored == {"~": jnp.bfloat16, "probe": jnp.bfloat16, "probe/~/probe": jnp.float16}
@@ -121,8 +121,7 @@ def test_batch_norm_statistics_in_training_and_evaluation(rules):
         norm = hk.BatchNorm(True, True, 0.9)
         return norm(x, is_training=True), norm(x, is_training=False)
 
-    # The values are exact in f16, because the root module casts its input. Their variance overflows f16.
-    x = np.round(5000 + 1000 * X).astype(np.float16).astype(np.float32)
+    x = 5000 + 1000 * X  # The variance overflows f16.
     (_, ys, state), (_, expected_ys, expected_state) = (
         jax.jit(lambda x, f=f: run(f, x))(x) for f in (with_policy(forward, "c=f16", rules), forward)
     )
@@ -198,14 +197,25 @@ def test_an_f32_norm_in_a_scanned_function_does_not_widen_the_carry():
 
 
 @pytest.mark.parametrize("cell", [hk.LSTM, hk.GRU])
-def test_a_cell_returns_its_carry_in_the_dtype_it_came_in(cell):
+def test_a_cell_in_a_loop_keeps_the_dtype_of_its_carry(cell):
     def forward(x):
         core = cell(4)
         ys, state = hk.dynamic_unroll(core, x[None], core.initial_state(4))
-        assert ({leaf.dtype.name for leaf in jax.tree.leaves(state)}, ys.dtype) == ({"float32"}, jnp.float16)
+        # During init, Haiku runs the first step outside the loop.
+        assert hk.running_init() or {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32"}
         return ys
 
-    assert set(products(with_policy(forward, "c=f16"), X)) == {"float16"}
+    for rules in ({}, {cell: "c=f16"}):
+        assert set(products(with_policy(forward, "c=f16", rules), X)) == {"float16"}
+
+
+def test_a_rules_result_can_feed_a_convolution_and_a_scanned_function():
+    def forward(x):
+        x = hk.Linear(8, name="first")(hk.Conv1D(8, 3)(hk.Linear(8, name="other")(x)))
+        return hk.layer_stack(2)(lambda x: x + hk.Linear(8)(jax.nn.relu(hk.Linear(5)(x))))(x)
+
+    wrapped = with_policy(forward, "c=f16", {"first": "c=f16", "other": "c=f16"})
+    assert_accurate(*jax.jit(lambda: [run(f, X)[1] for f in (wrapped, forward)])(), bound=3e-3)
 
 
 def test_tied_embeddings():

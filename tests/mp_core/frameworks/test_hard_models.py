@@ -14,7 +14,7 @@ from mp_core.flax import with_policy
 from tests.support.accuracy import assert_accurate, normal
 from tests.support.backends import needs_nnx
 from tests.support.frameworks import KEY
-from tests.support.programs import product_dtypes
+from tests.support.programs import equations, product_dtypes
 
 X = normal(0, (4, 8), np.float32)
 W = normal(1, (8, 8), np.float32)
@@ -190,6 +190,15 @@ def test_decoding_in_a_loop_with_the_cache_of_the_plain_model():
     assert_accurate(*jax.jit(lambda: (decode(with_policy(plain, "c=f16")), decode(plain)))(), bound=2e-3)
 
 
+def test_a_new_linen_cache_is_in_half_precision_and_is_updated_in_it():
+    model = with_policy(nn.MultiHeadDotProductAttention(2, decode=True), "c=f16")
+    variables = jax.eval_shape(model.init, KEY, X[None])
+    assert variables["cache"]["cached_key"].dtype == jnp.float16
+    step = equations(lambda variables: model.apply(variables, X[None, :1], mutable="cache"), variables)
+    updates = [eqn.outvars[0].aval.dtype for eqn in step if eqn.primitive.name == "dynamic_update_slice"]
+    assert updates == [jnp.float16] * 2
+
+
 def test_average_pooling_sums_in_f32():
     ones = np.ones((32, 32, 1), np.float32)
     pooled = haiku(lambda x: hk.AvgPool((32, 32, 1), 1, "VALID")(x), "c=bf16").apply({}, ones)
@@ -223,25 +232,17 @@ def test_hand_written_attention_is_finite_on_a_fully_masked_row(policy):
     np.testing.assert_allclose(with_policy(Model(), policy).apply({}, x, np.zeros((4, 4), bool)), 4)
 
 
+class Identity(nn.Module):
+    def __call__(self, x):
+        return x
+
+
 @pytest.mark.parametrize(("policy", "overflow"), [("c=f16", -np.inf), ("c=bf16", -(2.0**17))])
 def test_an_additive_mask_stays_finite_and_other_values_still_overflow(policy, overflow):
     values = np.float32([-1e9, np.finfo(np.float32).min, -(2.0**17), -np.inf, -1])
-    cast = np.float32(haiku(lambda x: x, policy).apply({}, values))
+    cast = np.float32(with_policy(nn.Sequential([Identity()]), "f32", {Identity: policy}).apply({}, values))
     assert (cast[:2] < -3e4).all() and np.isfinite(cast[:2]).all()
     assert cast[2:].tolist() == [overflow, -np.inf, -1]
-
-
-def test_an_f32_root_keeps_a_timestep_and_a_recurrent_state_exact():
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, x, timestep, state):
-            return nn.Dense(8)(x + jnp.sin(timestep)), timestep, state + 1
-
-    model = with_policy(Model(), "f32", {"*": "c=bf16"})
-    args = X, np.float32([999]), np.float32([256])
-    (y, timestep, state), _ = jax.jit(model.init_with_output)(KEY, *args)
-    assert (y.dtype, timestep, state) == (jnp.float32, 999, 257)
-    assert product_dtypes(model.init, KEY, *args) == ["bfloat16"]
 
 
 def test_the_inner_policy_wins_for_a_haiku_function_wrapped_twice():

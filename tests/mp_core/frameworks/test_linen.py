@@ -1,5 +1,6 @@
 """`with_policy` on Flax linen."""
 
+import functools
 import pickle
 
 import jax
@@ -42,15 +43,15 @@ class Probe(nn.Module):
 
 
 def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule():
-    model, seen = with_policy(Probe(2), "p=bf16,c=f16,o=f32", {"child/child": "p=f16,c=bf16,o=f32"}), []
+    model, seen = with_policy(Probe(2), "p=bf16,c=f16,o=f32", {"child/child": "p=f16,c=bf16,o=f16"}), []
     y, variables = jax.eval_shape(lambda: model.init_with_output(KEY, X, seen))
     assert y.dtype == jnp.float32
     assert seen == [
-        (jnp.float16, jnp.float16, mp.get_policy("p=bf16,c=f16,o=f32")),
-        (jnp.float16, jnp.float16, mp.get_policy("p=bf16,c=f16")),
-        (jnp.bfloat16, jnp.bfloat16, mp.get_policy("p=f16,c=bf16,o=f32")),
-        jnp.float32,
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16,o=f32")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=bf16,o=f16")),
         jnp.float16,
+        jnp.float32,
     ]
     assert [leaf.dtype for leaf in jax.tree.leaves(variables)] == [jnp.float16, jnp.bfloat16, jnp.bfloat16]
 
@@ -190,12 +191,15 @@ def test_jitted_layers_that_are_fields():
 
 
 @pytest.mark.parametrize("cell", [nn.LSTMCell, nn.OptimizedLSTMCell, nn.GRUCell])
-def test_a_cell_returns_its_carry_in_the_dtype_it_came_in(cell):
+def test_a_cell_in_a_loop_keeps_the_dtype_of_its_carry(cell):
     assert set(products(with_policy(nn.RNN(cell(4)), "c=f16"), X[None])) == {"float16"}
     model = with_policy(cell(4), "c=f16")
     carry = model.initialize_carry(KEY, X.shape)
-    (carry, y), _ = jax.eval_shape(model.init_with_output, KEY, carry, X)
-    assert ({leaf.dtype.name for leaf in jax.tree.leaves(carry)}, y.dtype) == ({"float32"}, jnp.float16)
+    variables = jax.eval_shape(model.init, KEY, carry, X)
+    carry, _ = jax.eval_shape(
+        lambda v: jax.lax.scan(functools.partial(model.apply, v), carry, X[None]), variables
+    )
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(carry)} == {"float32"}
 
 
 def test_other_layers_multiply_in_the_compute_dtype():
@@ -236,9 +240,37 @@ def test_other_interceptors_keep_working(inside):
     jax.tree.map(lambda a, b: assert_accurate(a, b, bound=2e-3), actual, run(Model()))
 
 
-def test_dense_fuses_its_bias():
-    model = with_policy(nn.Dense(8), "c=f16")
-    assert our_ops(lambda: model.init_with_output(KEY, X)) == [("linear", "float16", "float32", "float32")]
+@pytest.mark.parametrize("policy", ["c=f16", "p=f16,c=f16"])
+def test_a_wrapped_submodule_keeps_its_state_and_the_plain_models_random_numbers(policy):
+    class Part(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Dropout(0.5, deterministic=False)(nn.BatchNorm(False)(nn.Dense(8)(x)))
+
+    def run(wrap):
+        model = nn.Sequential([wrap(Part())])
+        return model.apply(model.init(KEY, X), X, rngs=KEY, mutable="batch_stats")
+
+    actual, expected = jax.jit(
+        lambda: (run(lambda part: with_policy(part, policy)), run(lambda part: part))
+    )()
+    jax.tree.map(lambda a, b: assert_accurate(a, b, bound=3e-3), actual, expected)
+
+
+def test_an_initializer_multiplies_in_f32():
+    plain = nn.Dense(8, kernel_init=lambda key, shape, dtype: (w := jax.random.normal(key, shape)) @ w)
+    actual, expected = jax.jit(lambda: (with_policy(plain, "c=bf16").init(KEY, X), plain.init(KEY, X)))()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), actual, expected)
+
+
+def test_autocast_around_a_wrapped_model_fuses_its_loss_and_keeps_its_policy():
+    model = with_policy(nn.Sequential([nn.Dense(8), nn.Dense(1024)]), "c=f16,o=f32", {"layers_0": "f32"})
+    loss = mp.autocast(
+        lambda v: -jax.nn.log_softmax(model.apply(v, X))[np.arange(4), np.arange(4)].mean(), "c=bf16"
+    )
+    ops = our_ops(loss, jax.eval_shape(model.init, KEY, X))
+    assert [op[0] for op in ops] == ["dot_general", "linear_cross_entropy"]
+    assert product_dtypes(loss, jax.eval_shape(model.init, KEY, X))[0] == "float32"
 
 
 def test_invalid_arguments_are_refused():

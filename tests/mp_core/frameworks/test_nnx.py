@@ -13,7 +13,7 @@ import mp_core as mp
 from mp_core.flax import with_policy
 from tests.support.accuracy import assert_accurate, normal
 from tests.support.frameworks import KEY
-from tests.support.programs import our_ops, product_dtypes
+from tests.support.programs import equations, product_dtypes
 
 X = normal(0, (4, 8), np.float32)
 
@@ -43,14 +43,14 @@ class Probe(nnx.Module):
 
 def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule():
     model, seen = Probe(Probe(Probe())), []
-    wrapped = with_policy(model, "p=bf16,c=f16,o=f32", {model.child.child: "p=f16,c=bf16,o=f32"})
+    wrapped = with_policy(model, "p=bf16,c=f16,o=f32", {model.child.child: "p=f16,c=bf16,o=f16"})
     assert wrapped(X, seen).dtype == jnp.float32
     assert seen == [
-        (jnp.float16, jnp.float16, mp.get_policy("p=bf16,c=f16,o=f32")),
-        (jnp.float16, jnp.float16, mp.get_policy("p=bf16,c=f16")),
-        (jnp.bfloat16, jnp.bfloat16, mp.get_policy("p=f16,c=bf16,o=f32")),
-        jnp.float32,
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16,o=f32")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=bf16,o=f16")),
         jnp.float16,
+        jnp.float32,
     ]
     stored = [m.gains[0].dtype for m in (wrapped, wrapped.child, wrapped.child.child)]
     assert stored == [jnp.bfloat16, jnp.bfloat16, jnp.float16]
@@ -151,14 +151,14 @@ def test_scanned_and_rematerialised_layers():
 
 
 @pytest.mark.parametrize("cell", [nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.GRUCell])
-def test_a_cell_returns_its_carry_in_the_dtype_it_came_in(cell):
+def test_a_cell_in_a_loop_keeps_the_dtype_of_its_carry(cell):
     def run():
         rnn = with_policy(nnx.RNN(cell(8, 4, rngs=nnx.Rngs(KEY)), rngs=nnx.Rngs(KEY)), "c=f16")
         carry = rnn.cell.initialize_carry(X.shape, nnx.Rngs(KEY))
-        return rnn(X[None]), rnn.cell(carry, X)
+        return rnn(X[None]), jax.lax.scan(lambda carry, x: rnn.cell(carry, x), carry, X[None])
 
-    outputs, (carry, output) = jax.eval_shape(run)
-    assert outputs.dtype == output.dtype == jnp.float16
+    outputs, (carry, _) = jax.eval_shape(run)
+    assert outputs.dtype == jnp.float16
     assert {leaf.dtype.name for leaf in jax.tree.leaves(carry)} == {"float32"}
     assert set(product_dtypes(run)) == {"float16"}
 
@@ -181,7 +181,7 @@ def test_a_subclass_of_linear_and_a_custom_dot_general():
 
     plain = Doubled(8, 8, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(KEY))
     wrapped = with_policy(plain, "c=f16")
-    assert our_ops(wrapped.__call__, X) == [("dot_general", "float16", "float32")]
+    assert product_dtypes(wrapped.__call__, X) == ["float16"]
     assert_accurate(wrapped(X), plain(X), bound=2e-3)
     assert not with_policy(linear(dot_general=lambda x, w, *_, **__: 0 * x), "c=f16")(X).any()
 
@@ -190,10 +190,39 @@ def test_decoding_with_a_cache():
     def run():
         attention = with_policy(nnx.MultiHeadAttention(2, 8, decode=True, rngs=nnx.Rngs(KEY)), "c=f16")
         attention.init_cache((4, 3, 8))
-        return attention(X[:, None]), attention.cache_index[...]
+        return attention(X[:, None]), attention.cache_index[...], attention.cached_key[...]
 
-    y, index = jax.jit(run)()
-    assert (y.dtype, index) == (jnp.float16, 1)
+    y, index, keys = jax.jit(run)()
+    assert (y.dtype, index, keys.dtype) == (jnp.float16, 1, jnp.float16)
+    assert keys[:, 0].all() and not keys[:, 1:].any()
+    updates = [x for x in equations(run) if x.primitive.name == "dynamic_update_slice"]
+    assert [x.outvars[0].aval.dtype for x in updates] == [jnp.float16] * 2
+
+
+def test_a_method_that_reads_its_results_in_python_works_outside_jit():
+    class Generator(nnx.Module):
+        def __init__(self):
+            self.layer, self.calls = linear(), nnx.Variable(jnp.zeros(()))
+
+        def generate(self, x):
+            self.calls[...] += 1
+            return [int((y := self.layer(x)).argmax()), y.dtype]
+
+    model = with_policy(plain := Generator(), "c=f16")
+    assert model.generate(X) == [plain.generate(X)[0], jnp.float16]
+    assert model.calls[...] == 1
+
+
+def test_half_precision_weights_are_not_widened_for_a_while_loop():
+    class Loop(nnx.Module):
+        def __init__(self):
+            self.layer = linear()
+
+        def __call__(self, x):
+            return jax.lax.while_loop(lambda x: x.max() < 0, lambda x: self.layer(x), x)
+
+    (loop,) = (x for x in equations(with_policy(Loop(), "bf16").__call__, X) if x.primitive.name == "while")
+    assert [x.aval.dtype for x in loop.invars if x.aval.shape == (8, 8)] == [jnp.bfloat16]
 
 
 def test_changes_that_a_method_makes_to_its_module_are_kept():
@@ -208,7 +237,7 @@ def test_changes_that_a_method_makes_to_its_module_are_kept():
 
     model = with_policy(Recorder(), "c=f16")
     assert model.record(X) is model
-    assert nnx.state(model)["seen"].dtype == jnp.float16
+    assert nnx.state(model)["seen"].dtype == jnp.float32
     np.testing.assert_array_equal(model.weight[...], np.float32([5, 1 / 3]), strict=True)
 
 

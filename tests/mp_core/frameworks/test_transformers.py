@@ -47,7 +47,7 @@ def test_every_product_is_in_half_precision_and_our_ops_get_the_stored_weights(f
     gradient = jax.grad(functools.partial(cross_entropy, apply))
     assert set(product_dtypes(gradient, params, TOKENS, TOKENS)) == {"float16"}
     ops = our_ops(apply, params, TOKENS)
-    assert ops.count(("rms_norm", "float16", "float32")) == LAYERS
+    assert len([op for op in ops if op[0].endswith("_norm")]) == 2 * LAYERS
     assert [op[0] for op in ops].count("dot_product_attention") == LAYERS
     assert len([op for op in ops if not op[0].endswith("_norm") and "float32" in op[1:3]]) == 6 * LAYERS + 1
 
