@@ -39,7 +39,7 @@ def in_created_dtypes(variables: Any, created: Mapping[Path, Any]) -> Any:
     """Casts the parameters that a module, such as `WeightNorm`, has replaced after they were created."""
 
     def convert(keys: Any, value: Any) -> Any:
-        dtype = created.get(tuple(getattr(key, "key", None) for key in keys))
+        dtype = created.get(tuple(getattr(key, "key", "") for key in keys))
         return value if dtype is None else arrays.stored(value, dtype)
 
     return jax.tree.map_with_path(convert, variables, is_leaf=lambda x: isinstance(x, nn.meta.AxisMetadata))

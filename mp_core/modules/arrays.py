@@ -24,7 +24,7 @@ def mapped(convert: Callable[[Any], Any], tree: Any, opaque: Opaque = ()) -> Any
     """Converts the floating-point arrays outside `opaque` types. If none changes, returns `tree` itself."""
     leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, opaque) or is_loss_scale(x))
     converted = [convert(leaf) if is_floating(leaf) else leaf for leaf in leaves]
-    return tree if all(map(operator.is_, leaves, converted)) else structure.unflatten(converted)
+    return tree if all(map(operator.is_, leaves, converted)) else jax.tree.unflatten(structure, converted)
 
 
 def floating_leaves(tree: Any, opaque: Opaque) -> list[Any]:

@@ -155,7 +155,9 @@ def test_under_with_policy():
     )
     report = mp.audit(model.apply, params, X * 100 + 100)
     finding = report.findings[0]
-    assert mp.audit(mp_core.flax.with_policy(Model(), "c=f16", report.rules).apply, params, X * 100 + 100).ok
+    assert mp.audit(
+        mp_core.flax.with_policy(Model(), "c=f16,o=f32", report.rules).apply, params, X * 100 + 100
+    ).ok
     assert finding.source.startswith("test_audit.py")
     assert finding.kind == "overflow" and f'{{"{finding.path}": "f32"}}' in finding.fix
 
