@@ -1,4 +1,4 @@
-"""Hooks for the documentation site. The README is its home page, and gives the order of the other pages."""
+"""Hooks for the documentation site. The README is its home page, and groups the other pages."""
 
 import pathlib
 import re
@@ -19,9 +19,9 @@ class ExampleSections(griffe.Extension):
 
 
 def on_config(config):
-    listed = re.findall(r"^\| \[.*?\]\(docs/([\w-]+\.md)\)", README.read_text(), re.MULTILINE)
-    pages = dict.fromkeys([*listed, *sorted(page.name for page in DOCS.glob("*.md"))])
-    config.nav = [{"Home": "index.md"}, *pages, {"Examples": "examples/index.md"}]
+    groups = re.findall(r"^\| ([A-Z][\w ]+) \| (\[.*\]\(docs/.*) \|$", README.read_text(), re.MULTILINE)
+    nav = [{title: re.findall(r"\(docs/([\w-]+\.md)\)", links)} for title, links in groups]
+    config.nav = [{"Home": "index.md"}, *nav, {"Examples": "examples/index.md"}]
 
 
 def on_files(files, config):

@@ -16,7 +16,7 @@ from mp_core.policy import Policy, cast_to_full, cast_to_half, get_policy, half_
 from mp_core.scope import current_policy, set_global_policy, use_backend, use_policy
 from mp_kernels.core.errors import UnsupportedError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DynamicLossScale",

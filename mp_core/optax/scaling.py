@@ -2,7 +2,6 @@
 
 import json
 import numbers
-import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from mp_core.loss_scale import LossScale, as_loss_scale, cannot_shrink, check_usable_scale
+from mp_core.loss_scale import LossScale, NoOpLossScale, as_loss_scale, cannot_shrink, check_usable_scale
 from mp_core.optax.check import Check, check_grads
 from mp_core.optax.frozen import Trainable, check_flags_used, hide_frozen, restore_frozen, trainable_flags
 from mp_core.optax.half import HalfPrecisionState
@@ -64,12 +63,9 @@ def loss_scaled(
         TypeError: If `inner` is not an optimizer, `loss_scale` is not a loss scale, or `accumulate` is not a
             Python integer. `init` raises it if `trainable` holds anything but booleans.
         ValueError: If `accumulate` is below 1, or the scale is not positive and finite. `init` raises it if
-            `inner` already contains `loss_scaled` or `trainable` doesn't match the parameters, and `update`
-            if the gradients don't match the state.
-
-    Warns:
-        UserWarning: From `init`, if this is nested in `optax.masked` or `optax.multi_transform`, where it
-            cannot unscale the other parameters' gradients.
+            `inner` already contains `loss_scaled`, if `trainable` doesn't match the parameters, or if this is
+            inside `optax.masked` or `optax.multi_transform`, where it could not unscale every gradient.
+            `update` raises it if the gradients don't match the state.
 
     Example:
         >>> import jax
@@ -99,7 +95,7 @@ def loss_scaled(
     window_calls = int(accumulate)
 
     def init(params: Any) -> LossScaledState:
-        _warn_if_masked(params)
+        _refuse_a_mask(params, initial_scale)
         if trainable is not None:
             flags = trainable_flags(trainable, params)
             check_flags_used(flags, params)
@@ -214,13 +210,12 @@ def _scale_tangent_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Arra
     return loss, tangents[0] * scale
 
 
-def _warn_if_masked(params: Any) -> None:
-    if nodes_of_type(params, optax.MaskedNode):
-        warnings.warn(
+def _refuse_a_mask(params: Any, loss_scale: Any) -> None:
+    if nodes_of_type(params, optax.MaskedNode) and not isinstance(loss_scale, NoOpLossScale):
+        raise ValueError(
             "loss_scaled is inside optax.masked or optax.multi_transform, so it sees only some parameters. "
-            "The gradients of the others stay multiplied by the loss scale and are not checked for overflow. "
-            "Put loss_scaled around the whole optimizer, and use trainable= to freeze parameters.",
-            stacklevel=3,
+            "The gradients of the others would stay multiplied by the loss scale. Put loss_scaled around the "
+            "whole optimizer, and use trainable= to freeze parameters."
         )
 
 

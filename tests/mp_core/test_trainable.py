@@ -1,7 +1,5 @@
 """Frozen parameters, `was_finite`, and the warning for a `loss_scaled` that sees only some parameters."""
 
-import warnings
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -94,16 +92,16 @@ def test_mistakes_are_named(trainable, error, message):
         mpo.loss_scaled(optax.identity(), mp.NoOpLossScale(), trainable=trainable).init(PARAMS)
 
 
-def test_loss_scaled_warns_inside_a_mask_but_not_around_one():
+def test_loss_scaled_is_refused_inside_a_mask_but_not_around_one():
     scaled = mpo.loss_scaled(optax.sgd(0.1), mp.DynamicLossScale())
     parts = {True: scaled, False: optax.sgd(0.1)}
     for tx in (optax.masked(scaled, PREFIX), optax.multi_transform(parts, PREFIX)):
-        with pytest.warns(UserWarning, match="around the whole optimizer.*trainable="):
+        with pytest.raises(ValueError, match="around the whole optimizer.*trainable="):
             tx.init(PARAMS)
-    with warnings.catch_warnings(action="error"):
-        mpo.loss_scaled(optax.masked(optax.sgd(0.1), PREFIX), mp.NoOpLossScale(), trainable=PREFIX).init(
-            PARAMS
-        )
+    mpo.loss_scaled(optax.masked(optax.sgd(0.1), PREFIX), mp.DynamicLossScale(), trainable=PREFIX).init(
+        PARAMS
+    )
+    optax.masked(mpo.loss_scaled(optax.sgd(0.1), mp.NoOpLossScale()), PREFIX).init(PARAMS)
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])

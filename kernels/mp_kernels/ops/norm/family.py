@@ -1,8 +1,7 @@
 """The norms' kernels, and when `auto` uses them.
 
 An op that wins alone can lose in a model, because XLA cannot fuse across a kernel. So the defaults follow the
-bytes that a whole transformer block's training step moves (`python -m bench compile --only block`), which
-docs/performance.md lists.
+bytes that a whole transformer block's training step moves (`python -m bench compile --only block`).
 """
 
 from collections.abc import Sequence
