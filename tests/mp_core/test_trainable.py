@@ -96,7 +96,7 @@ def test_loss_scaled_is_refused_inside_a_mask_but_not_around_one():
     scaled = mpo.loss_scaled(optax.sgd(0.1), mp.DynamicLossScale())
     parts = {True: scaled, False: optax.sgd(0.1)}
     for tx in (optax.masked(scaled, PREFIX), optax.multi_transform(parts, PREFIX)):
-        with pytest.raises(ValueError, match="around the whole optimizer.*trainable="):
+        with pytest.raises(ValueError, match=r"around the whole optimizer.*trainable="):
             tx.init(PARAMS)
     mpo.loss_scaled(optax.masked(optax.sgd(0.1), PREFIX), mp.DynamicLossScale(), trainable=PREFIX).init(
         PARAMS
