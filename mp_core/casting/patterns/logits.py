@@ -30,7 +30,7 @@ class Head:
 
 @dataclasses.dataclass(frozen=True)
 class _Move:
-    """A slice or a reshape of the token axes. `operand` labels its operand, and `before` the last result."""
+    """A slice, a reshape or a reshard. `operand` labels its operand, and `before` the last result."""
 
     node: Node
     before: Labels
@@ -46,6 +46,10 @@ class _Move:
                 1 if a == CLASSES else n for a, n in zip(self.operand, params["limit_indices"], strict=True)
             ]
             return lax.slice(tokens, params["start_indices"], limits, params["strides"])
+        if self.node.name == "reshard":
+            return jax.sharding.reshard(
+                tokens, token_type(self.node.aval, self.operand.index(CLASSES)).sharding
+            )
         result = token_type(self.node.aval, self.node.aval.ndim - 1)
         return tokens.reshape(result.shape, out_sharding=params["sharding"] and result.sharding)
 
@@ -108,7 +112,7 @@ def parse(value: Value, size: Any, depth: int = 0) -> Logits | None:
         return None
     if value.name == "dot_general":
         return Logits(value, value) if table.is_product(value.node.eqn) else None
-    if value.name in ("slice", "reshape"):
+    if value.name in ("slice", "reshape", "reshard"):
         return _moved(value, depth)
     factor, rest = (-1.0, value.operands[0]) if value.name == "neg" else without_constant_factor(value)
     if rest != value:

@@ -254,6 +254,20 @@ def test_on_a_mesh(kind, w_spec):
         assert_same(jax.jit(fast)(*args), jax.jit(step(fn))(*args))
 
 
+@pytest.mark.parametrize("spec", [P("data"), pytest.param(P(), marks=pytest.mark.slow)], ids=str)
+def test_logits_that_are_resharded_for_a_gather(spec):
+    def fn(p, labels):
+        logits, labels = jax.sharding.reshard((p["x"] @ p["w"], labels), spec)
+        return integer_loss(logits[:, :-1], labels[:, 1:]).mean(), logits.argmax(-1)
+
+    with jax.set_mesh(make_mesh(EXPLICIT)):
+        specs = {"x": P("data"), "w": P(None, "model")}, P("data")
+        args = jax.device_put(({"x": PARAMS["x"], "w": PARAMS["w"]}, LABELS), specs)
+        fast = step(mp.autocast(fn, "c=f16"))
+        assert "linear_cross_entropy" in ops_of(fast, *args)
+        assert_same(jax.jit(fast)(*args), jax.jit(step(fn))(*args))
+
+
 def test_inside_shard_map():
     def local(p, labels):
         return lax.pmean(integer_loss(p["x"] @ p["w"], labels).mean(), "data"), ()
