@@ -247,3 +247,15 @@ def test_a_long_run_shows_its_progress(monkeypatch, capsys):
     monkeypatch.setattr("mp_core.inspection.audit.interpreter._SECONDS_BETWEEN_REPORTS", 0)
     mp.audit(running_sum, np.ones(5, BF16))
     assert capsys.readouterr().err.splitlines()[-1] == "audit: 10 of about 10 ops"
+
+
+def test_a_masked_weight_gets_the_rule_that_autocast_matches():
+    def total(params, x):
+        return (x @ (params["pruned"]["kernel"] * params["pruned"]["mask"])).sum()
+
+    args = (
+        {"pruned": {"kernel": np.ones((8, 8), F32), "mask": np.ones((8, 8), F32)}},
+        np.full((2, 8), 2e4, F32),
+    )
+    rules = mp.audit(mp.autocast(total, "c=f16"), *args).rules
+    assert rules == {"pruned": "f32"} and mp.audit(mp.autocast(total, "c=f16", rules), *args).ok
