@@ -205,9 +205,13 @@ class Op(abc.ABC):
 
 
 class KernelOp(Op):
-    """An op that has kernels. It must define `batched`, or `vmap` would take them away."""
+    """An op that has kernels."""
 
     family: ClassVar[Family]
+
+    @abc.abstractmethod
+    def batched(self, mapped: Collection[str], mesh_axes: Any) -> tuple[Op, Collection[str]]:
+        """It has no default here, because mapping `reference` would silently lose the kernels."""
 
     @abc.abstractmethod
     def problem(self, avals: Avals) -> Problem:
