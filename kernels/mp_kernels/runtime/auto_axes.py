@@ -48,6 +48,7 @@ class Job:
         needs_kernel: True to reshard an operand for the kernel even if jnp could leave it where it is.
         devices: The number of devices that XLA spreads the op over.
         enclosing: Inside a `shard_map`, its mesh. Its axes that are not manual make up those devices.
+        default_device: The one that was set at lowering. Mosaic GPU reads the chip's architecture from it.
     """
 
     op: Op
@@ -60,6 +61,7 @@ class Job:
     abstract_device: Any
     x64: bool
     precision: str | None
+    default_device: Any = dataclasses.field(repr=False)
 
 
 # The jobs by the key in their custom call. A lowered program can be compiled at any later time.
@@ -200,7 +202,8 @@ def _partitioned(job: Job, operands: Sequence[Any], results: Sequence[Any]) -> t
 
         kinds = (AxisType.Manual,) * len(axes)
         manual = AbstractMesh(tuple(axes.values()), tuple(axes), kinds, abstract_device=job.abstract_device)
-        module = compat.module_for_one_device(on_shards, shards, manual, job.platform)
+        with jax.default_device(job.default_device):
+            module = compat.module_for_one_device(on_shards, shards, manual, job.platform)
     return module, [*map(grid.sharding_of, taken)], [*map(grid.sharding_of, planned.results.values())]
 
 

@@ -150,6 +150,7 @@ def _apply(op: Op, runner: _OnDevice, placement: Placement, choice: Choice, args
         abstract_device=runner.chip.abstract_mesh().abstract_device if runner.chip.kind else None,
         x64=jax.enable_x64.value,
         precision=jax.default_matmul_precision.value,
+        default_device=jax.default_device.value,
     )
     return auto_axes.apply(job, args)
 

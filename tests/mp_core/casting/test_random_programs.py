@@ -12,9 +12,10 @@ def test_a_random_program_matches_the_plain_interpreter(seed):
     programs.check(seed)
 
 
-@pytest.mark.parametrize("first", slow_except(range(0, 20, 2), 0))
+@pytest.mark.parametrize("first", slow_except(range(0, 100, 10), 0))
 def test_fusion_does_not_change_a_mutated_pattern(first):
-    assert any([mutants.check(seed) for seed in range(first, first + 2)])  # noqa: C419
+    """Most mutants are not fused, so this goes on to the first that is."""
+    assert any(map(mutants.check, range(first, first + 10)))
 
 
 @pytest.mark.slow
