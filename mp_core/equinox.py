@@ -1,5 +1,6 @@
 """Applies mixed-precision policies to Equinox models."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -91,7 +92,8 @@ def _is_wrapper(cls: type) -> bool:
 @functools.cache
 def _subclass(cls: type, setting: Setting) -> type:
     methods = (name for name in subclasses.public_methods(cls, eqx.Module) if name != "is_stateful")
-    return subclasses.derive_with_setting(cls, setting, methods, _call, _blank)
+    call = functools.partial(subclasses.call, opaque=_OPAQUE, trace=_trace, copied=eqx.Module)
+    return subclasses.derive_with_setting(cls, setting, methods, call, _blank)
 
 
 def _blank(cls: type, setting: Setting) -> Any:
@@ -99,15 +101,11 @@ def _blank(cls: type, setting: Setting) -> Any:
     return subclasses.instance(_subclass(cls, setting), {})
 
 
-def _call(module: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    result = subclasses.call(module, name, args, kwargs, _OPAQUE, _trace)
-    nodes = jax.tree.leaves(result, is_leaf=lambda x: subclasses.setting_of(x) is not None)
-    if calls.caller.get() is None and any(map(subclasses.setting_of, nodes)):
-        # The method has returned an edited copy of its module, which must hold the stored weights.
-        return getattr(subclasses.original_class(module), name)(module, *args, **kwargs)
-    return result
-
-
 def _trace(run: Callable[..., Any], args: Any, kwargs: Any, module: Any) -> Any:
+    def unused(x: Any) -> Any:
+        # A `State` can be used only once, and the method may have to run again.
+        return copy.copy(x) if isinstance(x, eqx.nn.State) else x
+
+    inputs = [*map(unused, args)], {name: unused(x) for name, x in kwargs.items()}
     policy = subclasses.setting_of(module).resolve()
-    return calls.under_autocast(lambda: run(args, kwargs, arrays.widened(module)), policy)
+    return calls.under_autocast(lambda: run(*inputs, arrays.widened(module)), policy)

@@ -99,9 +99,8 @@ def _path_aliases(path: Path) -> list[Path]:
     Haiku inserts "~" before a module created in `__init__`, and "~method" before one created in another
     method. A rule may leave those segments out.
     """
-    if path and path[-1].startswith("~"):
-        return []
-    return [path, tuple(segment for segment in path if not segment.startswith("~"))]
+    short = tuple(segment for segment in path if not segment.startswith("~"))
+    return [] if path and path[-1].startswith("~") else [path, short]
 
 
 class _HaikuSession(Session):
@@ -111,7 +110,7 @@ class _HaikuSession(Session):
         super().__init__(plan, Matcher(plan.rules, _path_aliases))
         # Module names restart inside `hk.lift`, which `hk.layer_stack` uses. These prefixes restore them.
         self._lifts: dict[int, Path] = {}
-        self._prefixes: dict[int, tuple[Any, Path]] = {}
+        self._prefixes: dict[int, Path] = {}
         self._under_construction: list[Any] = []
 
     def intercept(self, next_f: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -129,16 +128,14 @@ class _HaikuSession(Session):
         if innermost.get() is not self or not jnp.issubdtype(dtype, jnp.floating):
             return next_creator(shape, dtype, init)
 
-        # Sampling in f32 and then rounding gives the same weights as the plain model for the same seed.
         def init_then_round(shape: Sequence[int], dtype: Any) -> Any:
-            with calls.initializing():
-                return arrays.stored(init(shape, widest([jnp.dtype(dtype), jnp.dtype("float32")])), dtype)
+            return calls.initialized(lambda: init(shape, widest(map(jnp.dtype, (dtype, "float32")))), dtype)
 
         return next_creator(shape, self._setting_of(context.module).resolve().param_dtype, init_then_round)
 
     def _construct(self, module: Any, init: Callable[[], Any]) -> Any:
-        prefix = sum((self._lifts.get(frame, ()) for frame in compat.haiku_frames()[:-1]), ())
-        self._prefixes[id(module)] = module, prefix  # The reference keeps the id from being reused.
+        # If an id is reused, the new module's entry replaces the old one.
+        self._prefixes[id(module)] = sum((self._lifts.get(x, ()) for x in compat.haiku_frames()[:-1]), ())
         self._under_construction.append(module)
         try:
             result = init()
@@ -149,8 +146,7 @@ class _HaikuSession(Session):
         return result
 
     def _register_module(self, module: Any) -> Path:
-        _, prefix = self._prefixes.get(id(module), (module, ()))
-        path = (*prefix, *module.module_name.split("/"))
+        path = (*self._prefixes.get(id(module), ()), *module.module_name.split("/"))
         self.matcher.at(path, module)
         return path
 

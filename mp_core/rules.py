@@ -117,7 +117,7 @@ class Matcher:
     ) -> None:
         """`aliases` returns the ways in which a rule may write a path, or none if it names no module."""
         self._rules, self._aliases = rules, aliases
-        self._modules: dict[Path, Any] = {}
+        self._found: dict[Path, Setting | None] = {}
         self._used: set[int] = set()
         self._paths: set[str] = set()
         self._classes: set[type] = set()
@@ -139,10 +139,11 @@ class Matcher:
         return Setting(self._rules[max(found, key=lambda i: (self._rules[i].rank, i))].policy)
 
     def at(self, path: Path, module: Any = None) -> Setting | None:
-        """Matches the module at `path`, which is remembered for later calls that give only the path."""
-        if module is not None:
-            self._modules[path] = module
-        return self.match(self._aliases(path), self._modules.get(path))
+        """Matches the module at `path`, and remembers the result for later calls that give only the path."""
+        # Remembering the module would keep its tracers alive after their trace.
+        if module is not None or path not in self._found:
+            self._found[path] = self.match(self._aliases(path), module)
+        return self._found[path]
 
     def above(self, path: Path, depth: int = 0) -> Setting | None:
         """The setting that `path` inherits from its nearest matched ancestor that is longer than `depth`."""

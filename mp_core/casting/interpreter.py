@@ -42,7 +42,8 @@ class Interpreter:
 
     def trace(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Returns the user's code as a closed jaxpr. Our own ops in it take our policy."""
-        with self._scopes(), marks.tracing(), jax.default_matmul_precision(None):
+        # Only `inside_custom_derivative` gives an interpreter that traces and does not recompute.
+        with self._scopes(), marks.tracing(not self.recompute), jax.default_matmul_precision(None):
             return jax.make_jaxpr(fn)(*args)
 
     def run(self, flow: Dataflow, args: Sequence[Any], computed: dict[Any, Any] | None = None) -> list[Any]:

@@ -17,12 +17,19 @@ from mp_core.casting.exemptions import SCOPE
 from mp_core.policy import Policy, as_policy
 
 _POLICY, _RULE, _WIDENED = f"{SCOPE}_policy", f"{SCOPE}_rule", f"{SCOPE}_widened"
-# The innermost policy's scope, "" for none, or None if autocast is not tracing. It is in jit's cache key.
+_DERIVATIVE = "derivative"
+# The innermost policy's scope, or None if autocast is not tracing. Outside any scope it is "", or _DERIVATIVE
+# in a custom derivative rule. It is in jit's cache key.
 _innermost = jax.make_user_context(None)
 
 
-def tracing() -> Any:
-    return _innermost("")
+def tracing(is_derivative_rule: bool) -> Any:
+    return _innermost(_DERIVATIVE if is_derivative_rule else "")
+
+
+def in_derivative_rule() -> bool:
+    """Such a rule is traced after the module that uses it has returned, but is still that module's code."""
+    return _innermost.value == _DERIVATIVE
 
 
 def is_tracing() -> bool:

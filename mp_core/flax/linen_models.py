@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -153,16 +154,14 @@ def _put_paths_in_scope_flags(module: Any) -> None:
         scope.flags = freeze({**scope.flags, "mp_path": "/".join(scope.path)})
         return scope
 
-    for child in _bound_modules(_fields(module)):
-        marked(child.scope)
-    scope = module.scope
-    scope.push = lambda *args, **kwargs: marked(type(scope).push(scope, *args, **kwargs))
+    def mark_bound_modules(value: Any) -> None:
+        # `jax.tree.leaves` would fail on some fields, such as a dict whose keys can't be sorted.
+        if isinstance(value, nn.Module) and value.scope is not None:
+            marked(value.scope)
+        elif isinstance(value, Mapping | list | tuple):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                mark_bound_modules(item)
 
-
-def _bound_modules(value: Any) -> Iterator[Any]:
-    # `jax.tree.leaves` would fail on some fields, such as a dict whose keys can't be sorted.
-    if isinstance(value, nn.Module) and value.scope is not None:
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _bound_modules(item)
+    mark_bound_modules(_fields(module))
+    push, scope = type(module.scope).push, weakref.ref(module.scope)
+    module.scope.push = lambda *args, **kwargs: marked(push(scope(), *args, **kwargs))

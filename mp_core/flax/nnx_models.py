@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from mp_core.casting.calls import Call
-from mp_core.casting.table import is_half, widest
+from mp_core.casting.table import widest
 from mp_core.modules import arrays, calls, subclasses
 from mp_core.policy import Policy, PolicyLike
 from mp_core.rules import Matcher, Path, Setting, parse_rules
@@ -25,7 +25,6 @@ except ImportError as error:
     ) from error
 
 _OPAQUE = (nnx.Pytree, nnx.Variable)
-_CONTAINERS = (nnx.List, nnx.Dict)
 # These methods set a module up, and do not compute its results.
 _UNCAST_METHODS = ("set_view", "initialize_carry")
 
@@ -73,24 +72,22 @@ def _descendants(module: Any, path: Path, ancestors: tuple[int, ...]) -> Iterato
 
 
 def _is_member(node: Any) -> bool:
-    return isinstance(node, _OPAQUE) and not isinstance(node, _CONTAINERS)
+    return isinstance(node, _OPAQUE) and not isinstance(node, nnx.List | nnx.Dict)
 
 
 def _members(module: Any) -> Iterator[tuple[Path, Any]]:
-    """Yields the child modules and variables of `module`, including those in lists and dicts."""
+    """Returns the child modules and variables of `module`, including those in lists and dicts."""
     attributes = {name: value for name, value in vars(module).items() if not name.startswith("_pytree__")}
-    for keys, node in jax.tree.leaves_with_path(attributes, is_leaf=_is_member):
-        if _is_member(node):
-            yield subclasses.path_of(keys), node
+    nodes = jax.tree.leaves_with_path(attributes, is_leaf=_is_member)
+    return ((subclasses.path_of(keys), node) for keys, node in nodes if _is_member(node))
 
 
 def _store_parameters(modules: Iterable[tuple[Any, Setting]]) -> None:
     """Casts parameters to their storage dtype. A tied parameter gets the widest dtype of its modules."""
     wanted: dict[int, tuple[Any, list[Any]]] = {}
     for module, setting in modules:
-        dtype = setting.param_dtype()
         for _, member in _members(module):
-            if isinstance(member, nnx.Param) and dtype is not None:
+            if isinstance(member, nnx.Param) and (dtype := setting.param_dtype()) is not None:
                 wanted.setdefault(id(member), (member, []))[1].append(jnp.dtype(dtype))
     for param, choices in wanted.values():
         param.set_raw_value(arrays.stored(param.get_raw_value(), widest(choices)))
@@ -128,7 +125,7 @@ def _trace(run: Callable[..., Any], args: Any, kwargs: Any, module: Any) -> Any:
     """Runs the method on copies of the NNX objects, and writes their changes back in the stored dtypes."""
     given = dict(enumerate(args)) | dict(kwargs)
     # The other arguments reach the method as they are.
-    keys = [key for key, x in given.items() if any(map(_is_opaque, jax.tree.leaves(x, is_leaf=_is_opaque)))]
+    keys = [key for key, x in given.items() if any(isinstance(y, _OPAQUE) for y in arrays.leaves(x, _OPAQUE))]
 
     def on_copies(module: Any, *copies: Any) -> Any:
         values = given | dict(zip(keys, copies, strict=True))
@@ -136,13 +133,13 @@ def _trace(run: Callable[..., Any], args: Any, kwargs: Any, module: Any) -> Any:
 
     call = Call(on_copies, [module, *(given[key] for key in keys)], {}, with_paths=False)
     variables = [(x, x.get_raw_value()) for x in call.objects if isinstance(x, nnx.Variable)]
+    attributes = [(vars(x), *y) for x in call.objects if isinstance(x, nnx.Pytree) for y in vars(x).items()]
     policy = subclasses.setting_of(module).resolve()
     result = call.finish(calls.under_autocast(lambda: call.run(*arrays.widened(call.arrays)), policy), list)
     for variable, old in variables:
-        if arrays.is_floating(old) and is_half(old.dtype) and (new := variable.get_raw_value()) is not old:
-            variable.set_raw_value(arrays.stored(new, old.dtype))
+        if variable.get_raw_value() is not old:
+            variable.set_raw_value(arrays.narrowed(variable.get_raw_value(), old))
+    for now, name, old in attributes:
+        if now.get(name, old) is not old:
+            now[name] = arrays.narrowed(now[name], old, _OPAQUE)
     return result
-
-
-def _is_opaque(node: Any) -> bool:
-    return isinstance(node, _OPAQUE)

@@ -1,7 +1,8 @@
 """Casts the arrays that go into a module and come out of it."""
 
+import contextlib
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -22,13 +23,13 @@ def is_floating(value: Any) -> bool:
 
 def mapped(convert: Callable[[Any], Any], tree: Any, opaque: Opaque = ()) -> Any:
     """Converts the floating-point arrays outside `opaque` types. If none changes, returns `tree` itself."""
-    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, opaque) or is_loss_scale(x))
-    converted = [convert(leaf) if is_floating(leaf) else leaf for leaf in leaves]
-    return tree if all(map(operator.is_, leaves, converted)) else jax.tree.unflatten(structure, converted)
+    old, structure = jax.tree.flatten(tree, lambda x: isinstance(x, (Iterator, opaque)) or is_loss_scale(x))
+    new = [convert(leaf) if is_floating(leaf) else leaf for leaf in old]
+    return tree if all(map(operator.is_, old, new)) else jax.tree.unflatten(structure, new)
 
 
-def floating_leaves(tree: Any, opaque: Opaque) -> list[Any]:
-    return list(filter(is_floating, jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, opaque))))
+def leaves(tree: Any, opaque: Opaque) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, opaque))
 
 
 def astype(x: Any, dtype: Any) -> Any:
@@ -38,6 +39,24 @@ def astype(x: Any, dtype: Any) -> Any:
 def widened(tree: Any, opaque: Opaque = ()) -> Any:
     """Shows half-precision arrays as f32, so that a module's code is traced as it is in the f32 model."""
     return mapped(lambda x: marks.widen(x) if table.is_half(x.dtype) else x, tree, opaque)
+
+
+@contextlib.contextmanager
+def argument(value: Any, opaque: Opaque) -> Iterator[Any]:
+    """Widens an argument. That copies a list or a dict, so changes to the copy are passed on afterwards."""
+    wide = widened(value, opaque)
+    before = leaves(wide, opaque) if wide is not value and isinstance(value, list | dict) else []
+    yield wide
+    if before and list(map(id, before)) != list(map(id, leaves(wide, opaque))):
+        value.clear()
+        (value.extend if isinstance(value, list) else value.update)(wide)
+
+
+def narrowed(new: Any, old: Any, opaque: Opaque = ()) -> Any:
+    """Undoes `widened` for a value that replaces `old`, so that state such as a cache keeps its dtypes."""
+    olds, news = (list(filter(is_floating, leaves(tree, opaque))) for tree in (old, new))
+    dtypes = (x.dtype if table.is_half(x.dtype) else y.dtype for x, y in zip(olds, news, strict=True))
+    return mapped(lambda x: astype(x, next(dtypes, x.dtype)), new, opaque) if len(olds) == len(news) else new
 
 
 def stored(tree: Any, dtype: Any) -> Any:

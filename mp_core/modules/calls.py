@@ -2,10 +2,9 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +15,8 @@ from mp_core.policy import Policy, as_policy
 from mp_core.rules import Setting
 from mp_core.scope import use_policy
 
-R = TypeVar("R")
 
-
-@dataclasses.dataclass(frozen=True)
-class Caller:
+class Caller(NamedTuple):
     """A module whose method is running. `key` tells its calls to itself from those to other modules."""
 
     key: Any
@@ -31,14 +27,17 @@ class Caller:
 caller: contextvars.ContextVar[Caller | None] = contextvars.ContextVar("caller", default=None)
 
 
-def under_autocast(body: Callable[[], R], policy: Policy) -> R:
+def under_autocast(body: Callable[[], Any], policy: Policy) -> Any:
     """Runs `body` under autocast. If autocast is tracing already, it joins that trace to fuse more."""
-    return body() if marks.is_tracing() else autocast(body, policy.with_output_dtype(policy.compute_dtype))()
+    # Autocast must not cast the state that `body` returns, but `body` must see the policy's output dtype.
+    uncast = policy.with_output_dtype(policy.compute_dtype)
+    return body() if marks.is_tracing() else autocast(use_policy(policy)(body), uncast)()
 
 
-def initializing() -> contextlib.AbstractContextManager[None]:
-    """Keeps an initializer's products in f32, so that a seed gives the plain model's weights."""
-    return marks.products_under(as_policy("f32"), is_rule=True)
+def initialized(init: Callable[[], Any], dtype: Any) -> Any:
+    """Runs an initializer with f32 products and then rounds, so a seed gives the plain model's weights."""
+    with marks.products_under(as_policy("f32"), is_rule=True):
+        return arrays.stored(init(), dtype)
 
 
 def call(
@@ -54,35 +53,28 @@ def call(
 
     `enter(run, args, kwargs)` makes the call, and may put it under autocast.
     """
-    outer, policy, depth = caller.get(), setting.resolve(), compat.loop_depth()
+    outer, policy = caller.get(), setting.resolve()
+    is_outermost = outer is None and not marks.in_derivative_rule()
+    # With "c=f32,o=f16" only the module's result is rounded, and with "c=bf16,o=f32" its products are not.
+    stored = table.widest(map(np.dtype, (policy.compute_dtype, policy.output_dtype)))
 
     def run(args: Sequence[Any], kwargs: Mapping[str, Any], *module: Any) -> Any:
-        with _running(Caller(key, setting, compat.loop_depth()), policy, setting.named and outer is not None):
-            named = {name: arrays.widened(value, opaque) for name, value in kwargs.items()}
-            return method(*module, *(arrays.widened(value, opaque) for value in args), **named)
+        marked = marks.products_under(policy.with_output_dtype(stored), setting.named and not is_outermost)
+        with use_policy(policy), marked, contextlib.ExitStack() as stack:
+            stack.callback(caller.reset, caller.set(Caller(key, setting, compat.loop_depth())))
+            wide = [stack.enter_context(arrays.argument(x, opaque)) for x in (*args, *kwargs.values())]
+            return method(*module, *wide[: len(args)], **dict(zip(kwargs, wide[len(args) :], strict=True)))
 
-    result = enter(run, args, kwargs)
-    is_in_loop = depth > (0 if outer is None else outer.loop_depth)
-    given = arrays.floating_leaves([*args, *kwargs.values()], opaque) if is_in_loop else []
-    cast = arrays.astype if outer is None else arrays.keeping_masks_finite
+    is_in_loop = compat.loop_depth() > (0 if outer is None else outer.loop_depth)
+    given = list(filter(arrays.is_floating, arrays.leaves([*args, *kwargs.values()] * is_in_loop, opaque)))
+    cast = arrays.astype if is_outermost else arrays.keeping_masks_finite
 
     def returned(x: Any) -> Any:
         # A loop rejects a carry that changes its dtype, and any result may be a carry or be added to one.
         alike = [y.dtype for y in given if y.shape == x.shape]
-        if dtypes := alike or [y.dtype for y in given[:1] if outer is not None]:
+        if dtypes := alike or [y.dtype for y in given[:1] if not is_outermost]:
             return cast(x, table.widest(dtypes))
-        return cast(x, policy.output_dtype) if setting.named or outer is None else x
+        return cast(x, policy.output_dtype) if setting.named or is_outermost else x
 
-    return arrays.mapped(returned, result, opaque) if given or setting.named or outer is None else result
-
-
-@contextlib.contextmanager
-def _running(own: Caller, policy: Policy, is_rule: bool) -> Iterator[None]:
-    # With "c=f32,o=f16" only the module's result is rounded, and with "c=bf16,o=f32" its products are not.
-    stored = table.widest(map(np.dtype, (policy.compute_dtype, policy.output_dtype)))
-    token = caller.set(own)
-    try:
-        with use_policy(policy), marks.products_under(policy.with_output_dtype(stored), is_rule):
-            yield
-    finally:
-        caller.reset(token)
+    result = enter(run, args, kwargs)
+    return arrays.mapped(returned, result, opaque) if given or setting.named or is_outermost else result

@@ -3,9 +3,9 @@
 The subclass adds no instance attribute, so checkpoint keys stay the same.
 """
 
+import contextlib
 import functools
 import inspect
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -16,12 +16,11 @@ from mp_core.modules import arrays, calls
 from mp_core.rules import Matcher, Path, Setting
 from mp_core.scope import use_policy
 
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
+_NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+
+class _HoldsWeights(Exception):
+    """A traced method has returned something that must refer to the stored weights, and not to tracers."""
 
 
 def original_class(module: Any) -> Any:
@@ -64,12 +63,10 @@ def derive_with_setting(
 
         return method
 
+    members: dict[str, Any] = {name: forwarding(name) for name in methods}
     # Pickle can't find the subclass by its name.
-    def reduce(self: Any) -> tuple[Any, ...]:
-        return blank, (cls, setting), dict(vars(self))
-
-    members = {name: forwarding(name) for name in methods}
-    return derive(cls, {**members, "_mp_setting": setting, "__reduce__": reduce}, **options)
+    members["__reduce__"] = lambda self: (blank, (cls, setting), dict(vars(self)))
+    return derive(cls, {**members, "_mp_setting": setting}, **options)
 
 
 def instance(cls: type, attributes: Mapping[str, Any]) -> Any:
@@ -94,25 +91,33 @@ def child_setting(
     return rules.at(path, module) or (earlier if keep and earlier and earlier.named else inherited)
 
 
-def call(module: Any, name: str, args: Any, kwargs: Any, opaque: arrays.Opaque, trace: Any) -> Any:
+def call(
+    module: Any, name: str, args: Any, kwargs: Any, opaque: arrays.Opaque, trace: Any, copied: Any = ()
+) -> Any:
     """Calls the original class's method under the module's policy.
 
     `trace(run, args, kwargs, module)` must call `run` under autocast, with the module's weights widened.
+    `copied` is the type of modules that `trace` cannot map back to the originals.
     """
     method, outer, setting = getattr(original_class(module), name), calls.caller.get(), setting_of(module)
     # A transformation runs a module's method on a copy, so the identity can't tell a module's own calls.
     key = type(module), name
-    if outer is not None and isinstance(outer.key, tuple) and outer.key[0] is key[0] and outer.key[1] != name:
+    if outer is not None and isinstance(outer.key, tuple) and outer.key[0] is key[0] and outer.key != key:
         return method(module, *args, **kwargs)
+
+    def checked(run: Callable[..., Any], *inputs: Any) -> Any:
+        for x in jax.tree.leaves(y := run(*inputs), lambda x: isinstance(x, Iterator) or bool(setting_of(x))):
+            if isinstance(x, (Iterator, copied)) or (callable(x) and not isinstance(x, (type, *opaque))):
+                raise _HoldsWeights
+        return y
 
     def enter(run: Callable[..., Any], *inputs: Any) -> Any:
-        return (trace if outer is None else operator.call)(run, *inputs, module)
+        if outer is not None:
+            return run(*inputs, module)
+        with contextlib.suppress(_HoldsWeights, *(_NEEDS_VALUES if compat.is_eager() else ())):
+            return trace(functools.partial(checked, run), *inputs, module)
+        # It reads its results, as a generation loop does, or returns a closure. Its calls are traced alone.
+        with use_policy(setting.resolve()):
+            return method(module, *args, **kwargs)
 
-    try:
-        return calls.call(method, args, kwargs, setting, key, opaque, enter)
-    except _NEEDS_VALUES:
-        if not compat.is_eager():
-            raise
-    # The method reads its results in Python, as a generation loop does. Its calls are traced one by one.
-    with use_policy(setting.resolve()):
-        return method(module, *args, **kwargs)
+    return calls.call(method, args, kwargs, setting, key, opaque, enter)
