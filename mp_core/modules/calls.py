@@ -13,7 +13,7 @@ from mp_core.casting import autocast, marks, table
 from mp_core.modules import arrays
 from mp_core.policy import Policy, as_policy
 from mp_core.rules import Setting
-from mp_core.scope import use_policy
+from mp_core.scope import current_policy, use_policy
 
 
 class Caller(NamedTuple):
@@ -53,7 +53,7 @@ def call(
 
     `enter(run, args, kwargs)` makes the call, and may put it under autocast.
     """
-    outer, policy = caller.get(), setting.resolve()
+    outer, policy, around = caller.get(), setting.resolve(), current_policy()
     is_outermost = outer is None and not marks.in_derivative_rule()
     # With "c=f32,o=f16" only the module's result is rounded, and with "c=bf16,o=f32" its products are not.
     stored = table.widest(map(np.dtype, (policy.compute_dtype, policy.output_dtype)))
@@ -74,7 +74,9 @@ def call(
         alike = [y.dtype for y in given if y.shape == x.shape]
         if dtypes := alike or [y.dtype for y in given[:1] if not is_outermost]:
             return cast(x, table.widest(dtypes))
-        return cast(x, policy.output_dtype) if setting.named or is_outermost else x
+        x = cast(x, policy.output_dtype) if setting.named or is_outermost else x
+        # The caller sees its other values of this dtype as f32, and a `cond` or a cache needs them to agree.
+        return arrays.widened(x) if not is_outermost and around and x.dtype == around.compute_dtype else x
 
     result = enter(run, args, kwargs)
     return arrays.mapped(returned, result, opaque) if given or setting.named or is_outermost else result

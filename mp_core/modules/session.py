@@ -26,8 +26,7 @@ class Session:
     """One call of a wrapped model. If wrapped models are nested, only the `innermost` session acts."""
 
     def __init__(self, plan: Plan, matcher: Matcher) -> None:
-        self.plan, self.matcher = plan, matcher
-        self._outer_caller = calls.caller.get()
+        self.plan, self.matcher, self._outer = plan, matcher, calls.caller.get()
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -52,5 +51,4 @@ class Session:
     def running(self, key: Any = None) -> Setting | None:
         """Returns the setting of this model's innermost running module, if it has `key` or that is None."""
         caller = calls.caller.get()
-        is_own = caller is not self._outer_caller
-        return caller.setting if caller and is_own and key in (None, caller.key) else None
+        return caller.setting if caller and caller is not self._outer and key in (None, caller.key) else None

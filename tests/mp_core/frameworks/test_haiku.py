@@ -76,13 +76,13 @@ def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule(path):
         seen.append(y.dtype)
         return y
 
-    wrapped = with_policy(forward, "p=bf16,c=f16,o=f32", {path: "p=f16,c=bf16,o=f16"})
+    wrapped = with_policy(forward, "p=bf16,c=bf16,o=f32", {path: "p=f16,c=f32,o=f16"})
     params, y, _ = jax.eval_shape(lambda: run(wrapped, X))
     assert y.dtype == jnp.float32
     assert seen == [
-        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16,o=f32")),
-        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16")),
-        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=bf16,o=f16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=bf16,o=f32")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=bf16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=f32,o=f16")),
         jnp.float16,
         jnp.float32,
     ]

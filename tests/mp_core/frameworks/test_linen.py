@@ -43,13 +43,13 @@ class Probe(nn.Module):
 
 
 def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule():
-    model, seen = with_policy(Probe(2), "p=bf16,c=f16,o=f32", {"child/child": "p=f16,c=bf16,o=f16"}), []
+    model, seen = with_policy(Probe(2), "p=bf16,c=bf16,o=f32", {"child/child": "p=f16,c=f32,o=f16"}), []
     y, variables = jax.eval_shape(lambda: model.init_with_output(KEY, X, seen))
     assert y.dtype == jnp.float32
     assert seen == [
-        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16,o=f32")),
-        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16")),
-        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=bf16,o=f16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=bf16,o=f32")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=bf16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=f32,o=f16")),
         jnp.float16,
         jnp.float32,
     ]

@@ -182,3 +182,15 @@ def test_no_tracer_outlives_a_call():
     with jax.checking_leaks():
         jax.eval_shape(lambda: linen.apply(linen.init(KEY, X), X, mutable=True))
         jax.eval_shape(haiku.init, KEY, X)
+
+
+@pytest.mark.parametrize("rule", ["c=f16", "c=f32,o=f16"])
+def test_a_rules_result_in_the_callers_compute_dtype_is_rounded_and_appears_as_f32(rule):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            h = nn.Dense(8, kernel_init=lambda *_: jnp.eye(8))(x)
+            return jax.lax.dynamic_update_slice(x, h * h, (0, 0))
+
+    model, x = with_policy(Model(), "c=f16,o=f32", {nn.Dense: rule}), jnp.full((2, 8), 480.1)
+    np.testing.assert_array_equal(model.apply(model.init(KEY, x), x), 480**2)

@@ -43,12 +43,12 @@ class Probe(nnx.Module):
 
 def test_dtypes_in_the_root_a_child_and_a_module_with_a_rule():
     model, seen = Probe(Probe(Probe())), []
-    wrapped = with_policy(model, "p=bf16,c=f16,o=f32", {model.child.child: "p=f16,c=bf16,o=f16"})
+    wrapped = with_policy(model, "p=bf16,c=bf16,o=f32", {model.child.child: "p=f16,c=f32,o=f16"})
     assert wrapped(X, seen).dtype == jnp.float32
     assert seen == [
-        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16,o=f32")),
-        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=f16")),
-        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=bf16,o=f16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=bf16,o=f32")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=bf16,c=bf16")),
+        (jnp.float32, jnp.float32, mp.get_policy("p=f16,c=f32,o=f16")),
         jnp.float16,
         jnp.float32,
     ]
