@@ -65,8 +65,14 @@ def _while(interpreter: Interpreter, eqn: JaxprEqn, flows: list[Dataflow], opera
 
 
 def _cond(interpreter: Interpreter, eqn: JaxprEqn, flows: list[Dataflow], operands: list[Any]) -> list[Any]:
-    branches = tuple(interpreter.recast(flow, keeps_dtype=True) for flow in flows)
-    return bind(eqn, restore(operands, eqn.invars), branches=branches)
+    # Half-precision weights stay so, or the program would copy them to f32 before every branch.
+    index, *rest = operands
+    rest = [
+        operand if facts.is_widened else convert(operand, dtype_of(atom))
+        for operand, atom, facts in zip(rest, eqn.invars[1:], flows[0].inputs, strict=True)
+    ]
+    branches = tuple(interpreter.recast(flow, rest, keeps_dtype=True) for flow in flows)
+    return bind(eqn, [index, *rest], branches=branches)
 
 
 def _shard_map(

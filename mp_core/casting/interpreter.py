@@ -20,7 +20,7 @@ from mp_kernels.runtime.dispatch import Request
 from mp_kernels.runtime.primitive import is_op
 
 # Other nested primitives get their traced dtypes, since their transposes may add up an operand's cotangents.
-_TAKE_STORED_OPERANDS = table.names("jit closed_call remat2 scan while")
+_TAKE_STORED_OPERANDS = table.names("jit closed_call remat2 scan while cond")
 
 
 # JAX's caches are keyed on a function's identity. With one function for each way of running a jaxpr, repeated

@@ -213,16 +213,25 @@ def test_a_method_that_reads_its_results_in_python_works_outside_jit():
     assert model.calls[...] == 1
 
 
-def test_half_precision_weights_are_not_widened_for_a_while_loop():
-    class Loop(nnx.Module):
+@pytest.mark.parametrize(
+    ("name", "control"),
+    [
+        ("while", lambda layer, x: jax.lax.while_loop(lambda x: x.max() < 0, layer, x)),
+        ("cond", lambda layer, x: jax.lax.cond(x.max() > 0, layer, jnp.sin, x)),
+    ],
+)
+def test_half_precision_weights_are_not_widened_for_control_flow(name, control):
+    class Model(nnx.Module):
         def __init__(self):
             self.layer = linear()
 
         def __call__(self, x):
-            return jax.lax.while_loop(lambda x: x.max() < 0, lambda x: self.layer(x), x)
+            return control(lambda x: self.layer(x), x)
 
-    (loop,) = (x for x in equations(with_policy(Loop(), "bf16").__call__, X) if x.primitive.name == "while")
-    assert [x.aval.dtype for x in loop.invars if x.aval.shape == (8, 8)] == [jnp.bfloat16]
+    model = with_policy(plain := Model(), "bf16")
+    (eqn,) = (x for x in equations(model.__call__, X) if x.primitive.name == name)
+    assert [x.aval.dtype for x in eqn.invars if x.aval.shape == (8, 8)] == [jnp.bfloat16]
+    assert_accurate(model(X), plain(X), bound=1e-2)
 
 
 def test_changes_that_a_method_makes_to_its_module_are_kept():
