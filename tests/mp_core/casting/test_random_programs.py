@@ -20,8 +20,8 @@ def test_fusion_does_not_change_a_mutated_pattern(first):
 
 @pytest.mark.slow
 def test_the_search_finds_a_kept_maximum_that_is_compared_with_a_recomputed_value(monkeypatch):
-    programs.check(16)
+    programs.check(48)
     monkeypatch.setattr(choices, "kept_by", lambda *_: choices.Kept())
     monkeypatch.setattr(products, "as_stored", lambda value: value)
     with pytest.raises(AssertionError, match=r"max.*\nerrors"):
-        programs.check(16)
+        programs.check(48)
