@@ -69,9 +69,23 @@ def bind_shard_map(eqn: JaxprEqn, operands: Sequence[Any], body: Callable[..., S
 
 
 def run_as_traced(eqn: JaxprEqn, operands: Sequence[Any], default_precision: str | None) -> list[Any]:
-    return bind(
-        eqn, restore(operands, eqn.invars), **exemptions.with_default_precision(eqn, default_precision)
+    operands, params = (
+        restore(operands, eqn.invars),
+        exemptions.with_default_precision(eqn, default_precision),
     )
+    if labels := _grouped_labels(eqn, operands):
+        (lhs, rhs, sizes), dtype = operands, dtype_of(eqn.outvars[0])
+        sharding = params.get("out_sharding")
+        return [grouped_product(lhs, rhs, sizes, labels, params["precision"], dtype, sharding, None)]
+    return bind(eqn, operands, **params)
+
+
+def _grouped_labels(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
+    """The labels of an equation that `grouped_product` can compute, or None."""
+    if eqn.primitive.name != "ragged_dot_general" or eqn.params["group_offset"] is not None:
+        return None
+    (lhs, rhs, sizes), numbers = operands, eqn.params["ragged_dot_dimension_numbers"]
+    return for_ragged_dot_general(lhs, rhs, sizes, numbers) if table.is_product(eqn) else None
 
 
 def run_our_op(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
@@ -159,11 +173,9 @@ def run_product(
     if eqn.primitive.name == "dot_general":
         numbers, sharding = eqn.params["dimension_numbers"], eqn.params["out_sharding"]
         return dot_general(lhs, rhs, numbers, precision, stored, out_sharding=sharding, policy=policy)
-    if eqn.primitive.name == "ragged_dot_general" and eqn.params["group_offset"] is None:
-        (sizes,), numbers = group_sizes, eqn.params["ragged_dot_dimension_numbers"]
-        if labels := for_ragged_dot_general(lhs, rhs, sizes, numbers):
-            sharding = eqn.params.get("out_sharding")
-            return grouped_product(lhs, rhs, sizes, labels, precision, stored, sharding, policy)
+    if labels := _grouped_labels(eqn, operands):
+        sharding = eqn.params.get("out_sharding")
+        return grouped_product(lhs, rhs, group_sizes[0], labels, precision, stored, sharding, policy)
 
     if isinstance(policy, Fp8Refused):
         remarks.add(eqn, eqn.primitive.name, f"runs in bf16, because {policy.reason}")

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike, DTypeLike
 from mp_core.ops import arguments
 from mp_core.ops.eager import jitted_when_eager
 from mp_core.ops.products import OutSharding, product_fields
-from mp_core.policy import Fp8Refused, PolicyLike
+from mp_core.policy import Fp8Refused, Policy, PolicyLike
 from mp_core.scope import Backend, resolve_backend, resolve_policy
 from mp_kernels.core.arrays import BF16
 from mp_kernels.core.labels import Axes
@@ -67,7 +67,7 @@ def ragged_dot(
     group_sizes = arguments.integer_array(name, "group_sizes", group_sizes)
     lhs, rhs, group_sizes = arguments.factors(name, out_sharding, lhs=lhs, rhs=rhs, group_sizes=group_sizes)
     labels = shapes.for_ragged_dot(lhs, rhs, group_sizes)
-    options = precision, preferred_element_type, out_sharding, policy
+    options = precision, preferred_element_type, out_sharding, resolve_policy(policy)
     return grouped_product(lhs, rhs, group_sizes, labels, *options, backend, interpret)
 
 
@@ -79,12 +79,15 @@ def grouped_product(
     precision: PrecisionLike,
     preferred: DTypeLike | None,
     out_sharding: OutSharding,
-    given: PolicyLike | None,
+    policy: Policy | None,
     backend: Backend | None = None,
     interpret: bool | None = None,
 ) -> jax.Array:
-    """`ragged_dot` for operands with any axes. `labels` comes from a function of `ragged_dot.shapes`."""
-    (own, of_sizes), policy = labels, resolve_policy(given)
+    """`ragged_dot` for operands with any axes. `labels` comes from a function of `ragged_dot.shapes`.
+
+    Without a policy, the operands keep their dtypes, whatever the current policy is.
+    """
+    own, of_sizes = labels
     sizes = dict(zip(own[0] + own[1] + of_sizes, lhs.shape + rhs.shape + group_sizes.shape, strict=True))
     fields = product_fields("ragged_dot", lhs, rhs, own, sizes, precision, preferred, out_sharding, policy)
     asks_for_fp8 = policy is not None and bool(policy.matmul or isinstance(policy, Fp8Refused))
