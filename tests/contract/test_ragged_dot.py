@@ -132,6 +132,7 @@ def test_a_weight_gradient_of_many_tiles_is_rounded_once(backend):
         (np.int8([100, 100, -100, 100]), 250, [100, 200, 200, 250]),
         (np.uint32([3, 2**32 - 1, 1]), 10, [3, 10, 10]),
         (np.int32([1, *[INT32.max] * 5]), 2**30, [1, *[2**30] * 5]),
+        (np.int32([INT32.max - 1, INT32.max, 5, 0]), INT32.max, [INT32.max - 1, *[INT32.max] * 3]),
     ],
 )
 def test_sizes_never_wrap_around(sizes, rows, expected):
@@ -179,6 +180,15 @@ def test_export_with_a_symbolic_number_of_rows():
     for count in (37, 300):
         x, w, g = operands(count)
         check(exported.call, x, w, np.int32([3, 0, 200, -1, 9]), g)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", ["37", "rows"])
+def test_export_with_a_symbolic_number_of_groups(rows):
+    rows, count = jax.export.symbolic_shape(f"{rows}, count")
+    kinds = ((rows, 10), BF16), ((count, 10, 6), BF16), ((count,), np.int32), ((rows, 6), BF16)
+    exported = jax.export.export(jax.jit(both()))(*(jax.ShapeDtypeStruct(*kind) for kind in kinds))
+    check_hard_sizes_and_values(exported.call, *operands())
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,12 @@ def ends_of(sizes: jax.Array, rows: int) -> jax.Array:
     sizes = jnp.clip(sizes, 0, min(jnp.iinfo(sizes.dtype).max, 2**31 - 1)).astype(jnp.int32)
     last = jnp.asarray(rows, jnp.int32)
     sizes = jnp.minimum(sizes, last)
-    if not jax.export.is_symbolic_dim(rows) and sizes.shape[-1] * rows < 2**31:
+    if not jax.export.is_symbolic_dim(most := sizes.shape[-1] * rows) and most < 2**31:
         return jnp.minimum(jnp.cumsum(sizes, -1, dtype=jnp.int32), last)
-    # A plain sum could wrap around, and then rows would belong to two groups.
-    return lax.associative_scan(lambda a, b: a + jnp.minimum(b, last - a), sizes, axis=-1)
+    # The sum could wrap around, and then rows would belong to two groups. Unsigned, it passes the last row
+    # before it wraps, and the running maximum keeps it there.
+    ends = jnp.minimum(jnp.cumsum(sizes.astype(jnp.uint32), -1, dtype=jnp.uint32), last.astype(jnp.uint32))
+    return lax.cummax(ends.astype(jnp.int32), sizes.ndim - 1)
 
 
 def starts_of(ends: jax.Array) -> jax.Array:
@@ -42,7 +44,7 @@ def owners(ends: jax.Array, count: int) -> jax.Array:
 
 def most_tiles(rows: int, groups: int, height: int, alignment: int = 1) -> int:
     """The number of tiles that `row_tiles` needs for the worst sizes."""
-    if jax.export.is_symbolic_dim(rows):
+    if jax.export.is_symbolic_dim(rows + groups):
         return (rows + groups * (height + alignment)) // height
     return min(rows, (rows + min(groups, rows) * (height + alignment - 2)) // height)
 
@@ -53,8 +55,8 @@ def row_tiles(ends: jax.Array, rows: int, height: int, alignment: int = 1) -> Ro
     origins = starts - starts % alignment
     counts = jnp.where(ends > starts, (ends - origins + height - 1) // height, 0)
     totals = jnp.cumsum(counts, dtype=jnp.int32)
-    tiles = most_tiles(rows, len(ends), height, alignment)
-    group = jnp.minimum(owners(totals, tiles), len(ends) - 1)
+    tiles = most_tiles(rows, ends.shape[0], height, alignment)
+    group = jnp.minimum(owners(totals, tiles), ends.shape[0] - 1)
     top = origins[group] + (jnp.arange(tiles, dtype=jnp.int32) - (totals - counts)[group]) * height
     first, end = (jnp.clip(row, starts[group], ends[group]) for row in (top, top + height))
     return RowTiles(group, first, end, totals[-1])

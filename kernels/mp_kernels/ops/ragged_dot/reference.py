@@ -15,7 +15,7 @@ from mp_kernels.core.arrays import ceil_div
 from mp_kernels.core.labels import Axes
 from mp_kernels.ops.ragged_dot import groups
 
-# The height of a tile if the number of rows is not known.
+# The height of a tile if the number of rows or of groups is not known.
 _SYMBOLIC_HEIGHT = 128
 
 # A dense product: given the factors, the labels of both and of the result, and the result's dtype.
@@ -39,12 +39,13 @@ def sums(multiply: Multiply, x: jax.Array, y: jax.Array, ends: jax.Array, dtype:
     """`x[m, k].T @ y[m, n]` over the rows of each group, as `[g, k, n]`."""
     tiles, rows = _tiles(ends, x.shape[0])
     parts = multiply(_take(x, rows), _take(y, rows), (tuple("tmk"), tuple("tmn"), tuple("tkn")), dtype)
-    return jax.ops.segment_sum(parts, tiles.group, len(ends), indices_are_sorted=True)
+    return jax.ops.segment_sum(parts, tiles.group, ends.shape[0], indices_are_sorted=True)
 
 
 def _tiles(ends: jax.Array, count: int) -> tuple[groups.RowTiles, jax.Array]:
     """The tiles, and the index of each of their rows. A row that only pads its tile has the index `count`."""
-    height = _SYMBOLIC_HEIGHT if jax.export.is_symbolic_dim(count) else ceil_div(count, len(ends))
+    is_symbolic = jax.export.is_symbolic_dim(count + ends.shape[0])
+    height = _SYMBOLIC_HEIGHT if is_symbolic else ceil_div(count, len(ends))
     tiles = groups.row_tiles(ends, count, height)
     rows = tiles.first[:, None] + jnp.arange(height, dtype=jnp.int32)[None]
     return tiles, jnp.where(rows < tiles.end[:, None], rows, count)
