@@ -186,6 +186,10 @@ class Op(abc.ABC):
         """
         return self.is_composite
 
+    def needs_shards(self) -> bool:
+        """Whether XLA can't split the jnp form, so that under Explicit axes it is traced for each shard."""
+        return self.is_composite
+
     def may_pad(self, label: str) -> bool:
         """Whether zeros at the end of this axis change nothing else. It can then be split unevenly."""
         labels = self.labels()

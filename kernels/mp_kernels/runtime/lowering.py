@@ -119,7 +119,7 @@ def _runs_on_shards(op: Op, request: Request, placement: Placement, choice: Choi
     if choice.backend != "jnp":
         return True
     if placement.mode is not Mode.AUTO:
-        return op.is_composite
+        return op.needs_shards()
     site = placement.site
     # Other programs stay free of our custom call, so that they can be exported or compiled elsewhere.
     is_plain = request.backend == "jnp" or request.interpret or site.exporting

@@ -1,6 +1,7 @@
 """`lax.ragged_dot` under `autocast`, the op on several devices, and its audit."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,21 @@ def test_the_gradient_of_an_f32_weight_is_not_rounded_to_f16():
     fast = mp.autocast(lambda w, x: (lax.ragged_dot(x, w, jnp.array([2])) * 256).sum(), "c=f16")
     gradient = jax.jit(jax.grad(fast))(np.zeros((1, 4, 4), F32), np.full((2, 4), 256, F32))
     np.testing.assert_array_equal(gradient, 131072)
+
+
+@pytest.mark.parametrize("why", slow_except(["precision", "angle", "router"], "precision"))
+def test_a_ragged_dot_that_stays_in_f32_is_still_grouped(why):
+    x, w, sizes = normal(0, (9, 4), F32), normal(1, (3, 4, 5), F32), np.int32([2, 0, 6])
+
+    def loss(x, w):
+        y = lax.ragged_dot(x, w, sizes, precision="highest" if why == "precision" else None)
+        return {"precision": jnp.square, "angle": jnp.sin, "router": jnp.sort}[why](y)[:, -2:].sum()
+
+    fast, plain = (jax.value_and_grad(fn, (0, 1)) for fn in (mp.autocast(loss, "c=bf16"), loss))
+    rows = mp.explain(fast, x, w).rows
+    assert [row.op for row in rows] == ["ragged_dot", "ragged_dot_bwd", "ragged_dot_bwd"]
+    assert all(why in row.reason and "bfloat16" not in row.operands for row in rows)
+    jax.tree.map(assert_accurate, jax.jit(fast)(x, w), jax.jit(plain)(x, w))
 
 
 def test_explain_says_that_an_fp8_policy_does_not_apply():
@@ -141,6 +157,19 @@ def test_sharded_operands(backend, kind, split):
     if allowed and not (backend.interpret and kind is AxisType.Auto):
         names = ("all-reduce", "all-gather", "all-to-all", "collective-permute")
         assert {name for name in names if f" {name}" in compiled.as_text()} == allowed
+
+
+def test_a_split_batch_stays_on_its_devices_in_jnp():
+    x, sizes, g = X.reshape(2, 12, 8), np.int32([[7, 3, 0, 1], [0, 2, 5, 5]]), G.reshape(2, 12, 6)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+        args = jax.device_put([x, W, sizes, g], [P("x"), P(), P("x"), P("x")])
+        compiled = compiled_on(JNP, jax.vmap(mp.ragged_dot, (0, None, 0)), *args)
+        results = compiled(*args)
+    # Only the weights' gradient is sent.
+    sent = re.findall(r"= (\S+?)(?:\{\S*)? (all-[\w-]+|collective-permute)\(", compiled.as_text())
+    assert sent == [("f32[4,8,6]", "all-reduce")]
+    y, dx, dw = map(np.stack, zip(*map(experts.with_gradients, x, [W] * 2, sizes, g), strict=True))
+    jax.tree.map(experts.assert_matches, results, (y, dx, dw.sum(0)))
 
 
 @pytest.mark.slow

@@ -301,6 +301,20 @@ def test_a_ragged_dot_takes_an_uneven_split(axis, launched):
     assert ("ragged_dot", shard) in launched
 
 
+def test_a_split_batch_of_ragged_dots_stays_on_its_devices_in_f32(launched):
+    x, w, g = normal(0, (2, 9, 5), F32), normal(1, (3, 5, 7), F32), normal(2, (2, 9, 7), F32)
+    sizes, batch = np.int32([[2, 1, 5], [4, 4, 4]]), P("data")
+
+    def fn(g, x, w, sizes):
+        return with_gradients(lambda x, w: jax.vmap(mp.ragged_dot, (0, None, 0))(x, w, sizes))(g, x, w)
+
+    specs = (batch, batch, P(), batch), (batch, (batch, P()))
+    results, moved, _ = run(make_mesh(AUTO), fn, (g, x, w, sizes), *specs)
+    y, dx, dw = map(np.stack, zip(*map(experts.with_gradients, x, [w] * 2, sizes, g), strict=True))
+    assert_same(results, (y, dx, dw.sum(0)))
+    assert not launched and dict(moved) == {"all-reduce": w.size}
+
+
 @pytest.mark.parametrize(
     "w_spec", [P("data"), pytest.param(P(None, "model"), marks=pytest.mark.slow)], ids=str
 )

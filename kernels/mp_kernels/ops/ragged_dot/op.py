@@ -62,6 +62,13 @@ class RaggedDot(Contraction, IgnoresShardings):
     def result_spec(self) -> PartitionSpec | None:
         return self.out_spec
 
+    def needs_shards(self) -> bool:
+        # The rows of a batch are sorted together, so XLA would send all of them to every device.
+        return self._axes.rows != (ROWS,)
+
+    def gains_from_shards(self) -> bool:
+        return self.needs_shards()
+
     def remark(self, avals: Avals, chip: Chip) -> str:
         return "runs in bf16, because ragged dots have no fp8 GEMM" if self.wants_fp8 else ""
 
