@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import re
 
 import jax
@@ -112,6 +113,30 @@ def test_ptx(build, target, name):
 def test_ptx_of_every_candidate(build, target, name):
     for tiles in distinct_candidates(PROBLEMS[name][0], TINY[target]):
         check_ptx(build, target, name, tiles)
+
+
+# Sizes for 203 rows. They leave programs without a tile, or with fewer steps than stages, and they end groups
+# just before and just after the edges of blocks.
+EXTREME_SIZES = [
+    [0, 0, 0, 0, 0],
+    [0, 0, 0, 0, 203],
+    [203, 0, 0, 0, 0],
+    [7, 1, 127, 1, 66],
+    [63, 2, 63, 65, 2**31 - 1],
+    [201, 1, -5, 1, 1],
+]
+
+
+@pytest.mark.slow
+@on_gpus
+@pytest.mark.parametrize("kind", ["product", "sums"])
+def test_ptx_with_extreme_sizes(build, target, kind):
+    problem = experts.problem(kind, 5, 203, 64, 64)
+    tiles = hopper.candidates(problem, dataclasses.replace(TINY[target], cores=3))[0]
+    binary = build(target, problem, tiles)
+    for sizes, late in itertools.product(EXTREME_SIZES, (False, True)):
+        run = functools.partial(ptx_launch.execute, binary, problem, tiles, late_loads=late)
+        experts.check_kernel(problem, sizes, lambda *arrays, run=run: run(arrays))
 
 
 @pytest.mark.slow
