@@ -85,6 +85,7 @@ class Family:
         tuning_operands: Given the operands' types by name and a random generator, returns values for the
             operands whose range matters, such as indices. `autotune` fills the others with random numbers.
         tunes_only_tiles: True if `autotune` must keep the default backend, and may only choose its tiles.
+        cuts_large_arrays: True if the kernels take arrays of 2³¹ elements or more, or refuse them themselves.
     """
 
     modules: Mapping[str, str]
@@ -96,6 +97,7 @@ class Family:
         lambda avals, generator: {}
     )
     tunes_only_tiles: bool = False
+    cuts_large_arrays: bool = False
 
     def kernels(self, backend: str) -> Kernels:
         """Imports the module on first use, so that a backend that JAX lacks does not affect the others."""

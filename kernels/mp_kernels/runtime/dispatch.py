@@ -261,7 +261,7 @@ def _problem_refusal(
     sizes = [math.prod(shape) for shape in problem.array_shapes()]
     if 0 in sizes:
         return Refusal("is not needed for an empty array", about_operands=True)
-    if max(sizes) >= _TOO_MANY_ELEMENTS * shards:
+    if max(sizes) >= _TOO_MANY_ELEMENTS * shards and not family.cuts_large_arrays:
         return Refusal("takes arrays of under 2³¹ elements", "smaller shards", about_operands=True)
     reason = family.kernels(backend.name).refusal(problem, chip)
     return Refusal(reason, about_operands=True) if reason else None

@@ -30,4 +30,5 @@ FAMILY = Family(
     defaults=_defaults,
     dtype_refusal=MATMUL.dtype_refusal,
     tuning_operands=_tuning_operands,
+    cuts_large_arrays=True,  # The jnp form would hold several copies of the weights.
 )

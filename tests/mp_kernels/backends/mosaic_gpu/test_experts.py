@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import re
 
 import jax
@@ -17,7 +18,7 @@ from mp_kernels.core.arrays import BF16, F16, F32
 from mp_kernels.core.chips import CHIPS
 from mp_kernels.ops.matmul.mosaic_gpu.tiles import padded
 from mp_kernels.ops.matmul.mosaic_gpu.work import Work
-from mp_kernels.ops.ragged_dot.mosaic_gpu.kernel import table
+from mp_kernels.ops.ragged_dot.mosaic_gpu import kernel
 from tests.simulators import ptx_launch
 from tests.support import experts, gpu_checks, hopper
 from tests.support.slow import slow_except
@@ -57,6 +58,47 @@ def test_every_candidate_interpreted(name, chip):
         interpret(name, tiles)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", LARGE)
+def test_oversized_arrays_are_cut_along_both_axes(kind, monkeypatch):
+    k, n = (192, 150) if kind == "sums" else (128, 150)
+    problem, sizes = experts.problem(kind, 2, 250, k, n), [170, 9]
+    tiles = next(t for t in hopper.candidates(problem, hopper.TINY_H100) if t.block_n == 128)
+    parts = []
+
+    def start(name, launch, part, *args, start=kernel.start):
+        parts.append(max(map(math.prod, part.array_shapes())))
+        return start(name, launch, part, *args)
+
+    monkeypatch.setattr(kernel, "start", start)
+    monkeypatch.setattr(kernel, "_INT32_LIMIT", 2**15 + 1)
+    experts.check_kernel(problem, sizes, jax.jit(hopper.kernel(problem, tiles, interpret=True)))
+    assert len(parts) == 4 and max(parts) <= 2**15
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        ((256, 4096, 7168, 2048), ["mosaic_gpu"] * 3),
+        ((8, 2**19, 8192, 8192), ["mosaic_gpu"] * 3),
+        ((8, 2**25, 64, 64), ["jnp", "mosaic_gpu", "mosaic_gpu"]),
+    ],
+)
+def test_only_a_sum_that_is_too_long_is_refused(shape, expected):
+    rows = mp.explain(value_and_gradients, *argument_types(*shape), target="h100").rows
+    assert sorted(row.backend for row in rows) == expected and all("2³¹" in row.reason for row in rows)
+
+
+def value_and_gradients(x, w, sizes, g):
+    y, pullback = jax.vjp(lambda x, w: mp.ragged_dot(x, w, sizes), x, w)
+    return y, pullback(g)
+
+
+def argument_types(groups, rows, k, n):
+    kinds = [((rows, k), BF16), ((groups, k, n), BF16), ((groups,), np.int32), ((rows, n), BF16)]
+    return [jax.ShapeDtypeStruct(*kind) for kind in kinds]
+
+
 def distinct_candidates(problem, chip):
     """The band changes only a constant."""
     return {dataclasses.replace(t, band=0): t for t in hopper.candidates(problem, chip)[::-1]}.values()
@@ -66,7 +108,7 @@ def distinct_candidates(problem, chip):
 def tiles_of(problem, tiles, ends):
     """The number of tiles, and the first 8,192 tiles as the kernel works them out."""
     sizes = tiles.block_m, tiles.block_n, tiles.block_k, tiles.band
-    work = Work(padded(problem, tiles), *sizes, table(problem, tiles.block_m, ends))
+    work = Work(padded(problem, tiles), *sizes, kernel.table(problem, tiles.block_m, ends))
     return work.count(), jax.vmap(work.tile)(jnp.arange(8192))
 
 
@@ -162,7 +204,7 @@ def test_value_and_gradients_compile_within_their_budget(target):
     gpu_checks.assert_no_strays(report)
     gpu_checks.assert_async_copies(report)
     gpu_checks.assert_matrix_instructions(report, None if target == "h100" else "mma.sync")
-    assert not any(kernel.count("atom", "red.", "cp.reduce") for kernel in gpu_checks.pallas_kernels(report))
+    assert not any(each.count("atom", "red.", "cp.reduce") for each in gpu_checks.pallas_kernels(report))
 
 
 @pytest.mark.slow
@@ -197,6 +239,17 @@ def split_over_four_gpus(target, axis):
 def test_the_kernels_compile_inside_shard_map(target, axis, sent):
     report = compiled(target, split_over_four_gpus, target, axis)
     assert (report.pallas_launches, report.bytes_sent) == (3, sent)
+
+
+def oversized_stack():
+    return Case(value_and_gradients, argument_types(256, 4096, 7168, 2048))
+
+
+@pytest.mark.slow
+@on("h100")
+def test_a_stack_beyond_int32_indices_is_copied_at_most_once(target):
+    report = compiled(target, oversized_stack)
+    assert report.pallas_launches == 6 and report.temporary_bytes <= 1.05 * 256 * 7168 * 2048 * 2
 
 
 def kernel_case(problem, tiles):
