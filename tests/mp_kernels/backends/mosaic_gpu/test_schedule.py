@@ -13,6 +13,7 @@ import mp_core as mp
 from mp_kernels.core.arrays import BF16, F32
 from mp_kernels.core.chips import CHIPS, KIB
 from mp_kernels.ops.matmul.mosaic_gpu import ring
+from mp_kernels.ops.matmul.mosaic_gpu.work import Work
 from mp_kernels.ops.norm.mosaic_gpu.rows import RowPasses, RowSchedule
 from mp_kernels.ops.unscale.mosaic_gpu.tiles import assign_programs
 from tests.support import hopper
@@ -37,8 +38,9 @@ def test_programs_take_each_tile_once(problem):
     for tiles in candidates:
 
         def schedule(_, tiles=tiles):
-            tile = functools.partial(ring.tile_at, problem, tiles)
-            return ring.tiles_of_program(problem, tiles), jax.vmap(tile)(np.arange(64, dtype=np.int32))
+            work = Work(problem, tiles.block_m, tiles.block_n, tiles.block_k, tiles.band, None, tiles.cluster)
+            tile = jax.vmap(functools.partial(ring.tile_at, work, tiles))(np.arange(64, dtype=np.int32))
+            return ring.tiles_of_program(work, tiles), (tile.batch, tile.row, tile.column)
 
         everywhere = jax.vmap(jax.vmap(schedule, axis_name="cluster"), axis_name="program")
         counts, places = jax.jit(everywhere)(np.arange(tiles.programs).reshape(-1, tiles.cluster_size))
