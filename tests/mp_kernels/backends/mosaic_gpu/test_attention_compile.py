@@ -1,5 +1,6 @@
 """Compiles flash attention with the real compiler, and checks its machine code, memory and traffic."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -8,10 +9,12 @@ import numpy as np
 import pytest
 
 import mp_core as mp
+from mp_core.ops.attention import attention
+from mp_kernels.core.chips import KIB
 from mp_kernels.ops.attention.family import FAMILY
 from tests.support import gpu_checks
 from tests.support.backends import BF16, F16, F32, needs_mosaic_gpu
-from tests.support.flash_attention import OPTIONS
+from tests.support.flash_attention import OPTIONS, as_on
 from tests.support.slow import slow_except
 from tests.support.toolchain import MIB, Case, compiled, on, on_gpus, shaped
 from tests.support.tracing import with_gradients
@@ -35,14 +38,21 @@ def step(options, head_dim=64, value_dim=None, length=1024, dtype=BF16, backend=
         "softcap": {"softcap": 30.0},
         "sinks": {"sinks": shaped((HEADS,), F32)},
         "dropout": {"dropout_mask": shaped((length, length), bool), "dropout_rate": 0.1},
+        "dropout by head": {
+            "dropout_mask": shaped((BATCH, HEADS, length, length), bool),
+            "dropout_rate": 0.1,
+        },
+        # What `autocast` passes for a model that adds its masks to the scores.
+        "added masks": {"adds_masks": True, "bias_may_mask": True, "masked_score": float(np.finfo(F32).min)},
     }
+    defaults = {"bias": None, "mask": None, "scale": None, "is_causal": False, "policy": None}
     given = {name: value for option in options for name, value in every[option].items()}
     arrays = {name: x for name, x in given.items() if isinstance(x, jax.ShapeDtypeStruct)}
     learned = {name: arrays.pop(name) for name in ("bias", "sinks") if name in arrays}
 
     def run(dy, query, key, value, learned, arrays):
         def attend(query, key, value, learned):
-            return mp.dot_product_attention(query, key, value, backend=backend, **given | learned | arrays)
+            return attention(query, key, value, backend=backend, **defaults | given | learned | arrays)
 
         return with_gradients(attend)(dy, query, key, value, learned)
 
@@ -72,6 +82,10 @@ SETTINGS = {
     "narrower values": (("causal",), 192, 128),
     "BERT": (("padding", "dropout"), 64),
     "T5": (("padding", "dropout", "bias"), 64),
+    "BERT under autocast": (("padding", "dropout", "added masks"), 64),
+    "T5's encoder under autocast": (("padding", "dropout", "bias", "added masks"), 64),
+    "T5's decoder under autocast": (("causal", "padding", "dropout by head", "bias", "added masks"), 64),
+    "everything, with added masks": ((*OPTIONS, "added masks"), 128),
     "Gemma 2": (("causal", "window", "softcap"), 256),
     "gpt-oss": (("causal", "window", "sinks"), 64),
     **{
@@ -105,6 +119,29 @@ def with_candidate(index, *settings):
 @pytest.mark.parametrize("index", [1, 2, 3])
 def test_other_candidates(target, index):
     assert_good_code(compiled(target, with_candidate, index, ("causal", "dropout"), 64))
+
+
+def filling_shared_memory(target):
+    """A third stage of these tiles would leave no room for the barriers."""
+    query, value = (shaped((1, 512, 1, size), BF16) for size in (144, 256))
+
+    @contextlib.contextmanager
+    def scope():
+        from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
+
+        # Compiling for an absent GPU, JAX would allow as much shared memory as an H100 has.
+        with as_on(target, block=32, stages=3, shared_kib=99), artificial_shared_memory_limit(99 * KIB):
+            yield
+
+    return Case(
+        functools.partial(mp.dot_product_attention, backend="mosaic_gpu"), (query, query, value), scope=scope
+    )
+
+
+@on("b200")  # A GeForce Blackwell runs the same code, with 99 KiB.
+@pytest.mark.slow
+def test_the_tiles_fit_a_gpu_with_little_shared_memory(target):
+    assert_good_code(compiled(target, filling_shared_memory, target))
 
 
 @on("h100")

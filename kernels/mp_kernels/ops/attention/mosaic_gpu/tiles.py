@@ -17,7 +17,7 @@ _WIDEST_GRADIENT = 128
 _LEAST_KEYS_IN_SPLIT = 1024
 MMA_STRIP = 32  # `mma` takes its operands from registers, which have room for this much of their depth.
 _WGMMA_STRIP = 64  # Shared memory is swizzled in rows of at most 128 bytes.
-_RESERVED_BYTES = 2 * KIB  # for barriers and alignment
+_RESERVED_BYTES = 3 * KIB  # Mosaic GPU takes 2 KiB in any kernel with a reduction, and barriers come on top.
 
 
 @dataclasses.dataclass(frozen=True)
