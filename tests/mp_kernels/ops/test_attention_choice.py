@@ -118,6 +118,18 @@ def test_what_our_kernels_refuse_runs_in_jnp_in_both_passes(monkeypatch):
     assert_refused("more than 99 KiB of shared memory", {"softcap": 3.0}, head_dim=256)
 
 
+@pytest.mark.parametrize(
+    ("queries", "heads", "bias"), [(128, 64, (1, 64, 1, 2**19)), (2, 128, (1, 1, 2, 2**23))], ids=str
+)
+def test_the_limit_on_elements_counts_the_gradient_of_a_bias_and_its_rows_in_decoding(queries, heads, bias):
+    def backend(keys):
+        query, key = (jax.ShapeDtypeStruct((1, *size, 16), BF16) for size in ((queries, heads), (keys, 1)))
+        given = jax.ShapeDtypeStruct((*bias[:3], keys), BF16)
+        return mp.explain(mp.dot_product_attention, query, key, key, given, target="h100").rows[0].backend
+
+    assert backend(bias[3] // 2) == "mosaic_gpu" != backend(bias[3])
+
+
 @pytest.mark.slow
 def test_autotune_chooses_among_the_tiles_of_the_default_backend(monkeypatch, capsys):
     kernels = FAMILY.kernels("mosaic_gpu")

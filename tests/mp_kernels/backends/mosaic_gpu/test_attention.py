@@ -141,6 +141,17 @@ LOW_BIASES = {
         "bias": np.where(_LEFT_PADDING, _LOWEST, 0),
         "is_causal": True,
     },
+    **{
+        f"masks that add {score:g}": {
+            "bias": np.where(_LEFT_PADDING, score, 0),
+            "is_causal": True,
+            "masked_score": score,
+            "bias_may_mask": True,
+            "adds_masks": True,
+        }
+        for score in (-1e4, _LOWEST)
+    },
+    "masks that give -inf": {"bias": np.zeros(260), "mask": ~_LEFT_PADDING[:, None], "masked_score": -np.inf},
     "an additive mask": {"bias": np.where(np.tri(260, dtype=bool) & ~_LEFT_PADDING, 0, _LOWEST)},
     "rows of -inf": {"bias": np.where(np.tri(260, k=-5), np.where(_LEFT_PADDING, _LOWEST, 0), -np.inf)},
 }
@@ -159,7 +170,7 @@ def test_a_low_bias_means_what_it_does_in_jnp(name):
 
 
 @slow
-@pytest.mark.parametrize("sink", [-np.inf, 200])
+@pytest.mark.parametrize("sink", [-np.inf, 200, 3e38])
 def test_extreme_sinks(sink):
     args = attention.operands(BF16)
     options = attention.OPTIONS["fully masked rows"] | {"sinks": np.float32([sink, 0, 1, sink])}

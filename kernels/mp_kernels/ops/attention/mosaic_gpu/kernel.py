@@ -12,8 +12,9 @@ from mp_kernels.core.arrays import round_up
 from mp_kernels.core.chips import KIB, Chip
 from mp_kernels.ops.attention.mosaic_gpu import backward, decoding, forward, operands
 from mp_kernels.ops.attention.mosaic_gpu import tiles as tiling
-from mp_kernels.ops.attention.mosaic_gpu.tiles import LARGEST_BLOCK, WIDEST_HEAD, AttentionTiles
-from mp_kernels.ops.attention.problem import AttentionProblem
+from mp_kernels.ops.attention.mosaic_gpu.scores import Units
+from mp_kernels.ops.attention.mosaic_gpu.tiles import LARGEST_BLOCK, ROWS, WIDEST_HEAD, AttentionTiles
+from mp_kernels.ops.attention.problem import FEW_QUERIES, AttentionProblem
 
 _TOO_MANY_ELEMENTS = 2**31
 
@@ -46,6 +47,14 @@ def _padded_sizes(problem: AttentionProblem) -> list[int]:
         if shape is not None:
             lengths = [size if own > 1 else 1 for size, own in zip((queries, keys), shape[2:], strict=True)]
             sizes.append(math.prod((*shape[:2], *lengths)) // per_element)
+            if problem.queries <= FEW_QUERIES and max(shape[1:3]) > 1:
+                # In decoding, the heads that share a key head become rows.
+                rows = round_up(problem.queries * problem.repeats, LARGEST_BLOCK)
+                sizes.append(shape[0] * min(shape[1], problem.groups) * rows * lengths[1] // per_element)
+    if (shape := problem.bias_shape) is not None:
+        # Along an axis that the bias is broadcast along, its gradient is first summed to one block.
+        lengths = [size if own > 1 else ROWS for size, own in zip((queries, keys), shape[2:], strict=True)]
+        sizes.append(math.prod((*shape[:2], *lengths)))
     return sizes
 
 
@@ -75,6 +84,8 @@ def run(
     problem: AttentionProblem, tiles: AttentionTiles, *arrays: jax.Array, interpret: Any
 ) -> Sequence[jax.Array]:
     args = operands.with_clipped_lengths(problem, dict(zip(problem.operands, arrays, strict=True)))
+    if "sinks" in args:
+        args["sinks"] = Units(problem).within_range(args["sinks"])
     if problem.gradients:
         gradients = backward.run(problem, args, tiles, interpret)
         return [gradients[name] for name in problem.gradients]

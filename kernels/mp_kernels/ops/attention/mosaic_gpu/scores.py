@@ -66,6 +66,10 @@ class Units:
         # The subtraction has come first. Fused with this product, it would miss a large maximum by a lot.
         return jnp.exp2(difference * (self.unit * _LOG2_E))
 
+    def within_range(self, x: jax.Array) -> jax.Array:
+        """Lowers what `from_natural` would overflow on. No score is higher than the result."""
+        return jnp.minimum(x.astype(F32), np.float32(-LOWEST * self.unit))
+
     def from_natural(self, x: jax.Array) -> jax.Array:
         return x if self.unit == 1 else lax.select(x > self.replaced * self.unit, x * (1 / self.unit), x)
 
