@@ -71,3 +71,11 @@ def test_the_share_of_the_blocks_that_each_kernel_visits(name, target):
         is_listed = np.arange(entries.shape[-1]) < counts
         assert most_visited / 2 < is_listed.mean() <= most_visited
         assert (is_listed & (entries % 2 == 1)).mean() <= most_masked
+
+
+@pytest.mark.parametrize("blocks", [2**14 - 2, 2**14 + 1])
+def test_a_table_holds_the_last_of_many_blocks(blocks):
+    from mp_kernels.ops.attention.mosaic_gpu import visits
+
+    table = np.asarray(jax.jit(visits.table)(np.full((1, blocks), visits.PARTLY_VISIBLE, np.int32)))
+    assert table[0].tolist() == [blocks, *range(1, 2 * blocks, 2)]

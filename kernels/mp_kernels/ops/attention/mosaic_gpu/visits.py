@@ -116,14 +116,16 @@ def table(kinds: jax.Array) -> jax.Array:
     """Lists the blocks to visit along the last axis.
 
     A row of the result starts with their number. Each entry after that is twice a block's index, plus one if
-    the block is only partly visible.
+    the block is only partly visible. The table grows with the square of the length, so it has 16 bits if it can.
     """
     rows = kinds.reshape(-1, kinds.shape[-1])
     is_visited, width = rows != SKIPPED, rows.shape[1] + 1
     ranks = jnp.cumsum(is_visited, 1, dtype=np.int32)
     entries = 2 * lax.broadcasted_iota(np.int32, rows.shape, 1) + (rows == PARTLY_VISIBLE).astype(np.int32)
     places = lax.broadcasted_iota(np.int32, rows.shape, 0), jnp.where(is_visited, ranks, width)
-    listed = jnp.broadcast_to(ranks[:, -1:], (len(rows), width)).at[places].set(entries, mode="drop")
+    dtype = np.int16 if 2 * width <= np.iinfo(np.int16).max else np.int32
+    counts = jnp.broadcast_to(ranks[:, -1:].astype(dtype), (len(rows), width))
+    listed = counts.at[places].set(entries.astype(dtype), mode="drop")
     return listed.reshape(*kinds.shape[:-1], width)
 
 
@@ -133,9 +135,9 @@ class Visits:
     def __init__(self, table: Any, *index: Any) -> None:
         self._table = table
         self._row = [i if size > 1 else 0 for i, size in zip(index, table.shape, strict=False)]
-        self.count = table[(*self._row, 0)]
+        self.count = table[(*self._row, 0)].astype(np.int32)
 
     def at(self, step: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The index of the block to visit at this step, and whether it is only partly visible."""
-        index, is_partial = divide(self._table[(*self._row, step + 1)], 2)
+        index, is_partial = divide(self._table[(*self._row, step + 1)].astype(np.int32), 2)
         return index, is_partial == 1
