@@ -116,7 +116,7 @@ def table(kinds: jax.Array) -> jax.Array:
     """Lists the blocks to visit along the last axis.
 
     A row of the result starts with their number. Each entry after that is twice a block's index, plus one if
-    the block is only partly visible. The table grows with the square of the length, so it has 16 bits if it can.
+    the block is only partly visible. It grows with the square of the length, so it has 16 bits if it can.
     """
     rows = kinds.reshape(-1, kinds.shape[-1])
     is_visited, width = rows != SKIPPED, rows.shape[1] + 1
