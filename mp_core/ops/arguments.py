@@ -94,6 +94,16 @@ def is_inexact_leaf(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and hasattr(leaf, "shape") and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
+def softcap(op: str, value: Any) -> float | None:
+    """A soft cap, which must be usable as a factor and as a divisor in f32."""
+    cap = None if value is None else static_number(op, "softcap", value)
+    if isinstance(value, bool) or (cap is not None and not 1e-30 <= cap <= 1e30):
+        raise ValueError(
+            f"{op}: softcap must be positive (1e-30 to 1e30), or None for no cap, not {value!r}."
+        )
+    return cap
+
+
 def static_number(op: str, name: str, value: Any, least: float = -math.inf) -> float:
     try:
         if isinstance(value, str | bytes) or np.ndim(value):

@@ -207,7 +207,7 @@ def attention(
         masked_score=MASKED_SCORE if masked_score is None else masked_score,
         bias_may_mask=bias_may_mask,
         adds_masks=adds_masks,
-        softcap=_softcap(softcap),
+        softcap=arguments.softcap(_NAME, softcap),
         dropout_rate=_dropout_rate(dropout_rate, dropout_mask is not None, scores),
         shares_segments=segment_ids is not None and not isinstance(segment_ids, tuple | list),
         precision=arguments.precision_for(_NAME, None, compute),
@@ -321,13 +321,6 @@ def _segments(value: Any, batch: int, queries: int, keys: int, has_batch_axis: b
     dtype = np.int64 if any(ids.dtype.itemsize > 4 for ids in both) else np.int32
     query_ids, key_ids = (jax.lax.expand_dims(ids, range(2 - ids.ndim)).astype(dtype) for ids in both)
     return {"query_segments": query_ids, "key_segments": key_ids}
-
-
-def _softcap(value: Any) -> float | None:
-    cap = None if value is None else arguments.static_number(_NAME, "softcap", value)
-    if cap is not None and cap <= 0:
-        raise ValueError(f"{_NAME}: softcap must be positive, or None for no cap, not {value!r}.")
-    return cap
 
 
 def _dropout_rate(value: Any, has_mask: bool, scores: tuple[int, ...]) -> float:

@@ -96,7 +96,7 @@ def linear_cross_entropy(
         operands["weights"] = arguments.array(_NAME, "weights", weights)
     _check_shapes(operands, vocab_axis % 2)
     factors = _term_factors(label_smoothing, z_loss)
-    loss = Loss(operands["w"].shape[vocab_axis], tuple(factors), _softcap(softcap))
+    loss = Loss(operands["w"].shape[vocab_axis], tuple(factors), arguments.softcap(_NAME, softcap))
     compute, _ = arguments.policy_dtypes(_NAME, policy, operands["x"], operands["w"])
     wide = widened(compute)
 
@@ -153,13 +153,6 @@ def _term_factors(label_smoothing: float, z_loss: float) -> dict[Term, float]:
     squared = arguments.static_number(_NAME, "z_loss", z_loss, least=0)
     factors: dict[Term, float] = {"label": 1 - smoothing, "uniform": smoothing, "squared": squared}
     return {term: factor for term, factor in factors.items() if factor}
-
-
-def _softcap(softcap: float | None) -> float | None:
-    cap = None if softcap is None else arguments.static_number(_NAME, "softcap", softcap)
-    if cap is not None and cap <= 0:
-        raise ValueError(f"{_NAME}: softcap must be positive, or None for no cap, not {softcap!r}.")
-    return cap
 
 
 def _marked(labels: jax.Array, ignore_index: int | None, vocabulary: int) -> jax.Array:

@@ -269,11 +269,10 @@ def _dkey_program(problem: AttentionProblem, tiles: AttentionTiles, refs: Refs) 
         first_key = key_block * tiles.rows + own.offset
 
         def add_block(step: jax.Array, blocks: Blocks, sums: Any) -> Any:
-            place, is_partial = queries_at(step)
-            rows = Rows(problem, refs, batch, place.head, place.row)
-            stats = _RowStats.of(rows)
-
             def stage(piece: Any) -> None:
+                place, is_partial = queries_at(step)
+                rows = Rows(problem, refs, batch, place.head, place.row)
+                stats = _RowStats.of(rows)
                 columns = pl.ds(piece * tiles.block, tiles.block)
                 block = Block(rows, first_key + piece * tiles.block, tiles.block, is_partial)
 
