@@ -94,9 +94,8 @@ def build(flow: Dataflow) -> list[Node]:
                 made = [Node(result.aval, "copy", [result], **place) for result in results]
             else:
                 is_plain = len(eqn.outvars) == 1 and not exemptions.is_from_inner_autocast(eqn)
-                made = [
-                    Node(var.aval, eqn.primitive.name * is_plain, operands, **place) for var in eqn.outvars
-                ]
+                name = "copy" if _moves_nothing(eqn) else eqn.primitive.name
+                made = [Node(var.aval, name * is_plain, operands, **place) for var in eqn.outvars]
             for var, node in zip(eqn.outvars, made, strict=True):
                 node.atom, values[var] = None if outer else var, node
                 _note_if_static(node)
@@ -137,6 +136,14 @@ def _note_if_static(node: Node) -> None:
         return
     if not any(map(jax.export.is_symbolic_dim, node.aval.shape)):
         node.steps_from_constants = 1 + max(steps, default=0)
+
+
+def _moves_nothing(eqn: Any) -> bool:
+    """JAX inserts such a reshard wherever an array that was placed on a mesh meets one that was not."""
+    return (
+        eqn.primitive.name == "reshard"
+        and eqn.invars[0].aval.sharding.spec == eqn.outvars[0].aval.sharding.spec
+    )
 
 
 def _is_inlined(eqn: JaxprEqn, flow: Dataflow) -> bool:

@@ -41,7 +41,9 @@ class Origin:
 
 
 def of_argument(key_path: Sequence[Any]) -> Origin:
-    path = min(rules.parameter_paths(key_path[1:]), key=len)
+    # An NNX variable holds its array in this attribute, which is not part of a rule's path.
+    is_boxed = len(key_path) > 1 and key_path[-1] == jax.tree_util.GetAttrKey("value")
+    path = min(rules.parameter_paths(key_path[1 : -1 if is_boxed else None]), key=len)
     layer = "/".join(path[:-1] if len(path) > 1 and path[-1] in _WEIGHT_NAMES else path)
     return Origin(layer, Facts(parameters=frozenset({(str(key_path[0].idx), layer)})))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import html
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from mp_core.extras import needs_extra
 from mp_core.inspection.audit.checks import Kind
 
 _LAYERS_SHOWN = 5
+_COLUMNS = 120
 
 
 @dataclasses.dataclass(eq=False)
@@ -95,7 +97,7 @@ class AuditReport:
                 "results agree with those in f32."
             )
         if self.rules:
-            sections.append(f"Pass these to autocast (they are report.rules): {self.rules}")
+            sections.append(f"Pass these to autocast or with_policy (they are report.rules): {self.rules}")
         sections += self.notes
         if tightest := sorted(self.layers, key=lambda layer: layer.headroom)[:_LAYERS_SHOWN]:
             rows = [(x.path, x.dtype.name, f"{x.largest:.3g}", f"{x.headroom:.3g}×") for x in tightest]
@@ -103,7 +105,10 @@ class AuditReport:
         return sections
 
     def __repr__(self) -> str:
-        return "\n\n".join(part if isinstance(part, str) else _aligned(part) for part in self._sections())
+        return "\n\n".join(
+            textwrap.fill(part, _COLUMNS) if isinstance(part, str) else _aligned(part)
+            for part in self._sections()
+        )
 
     def _repr_html_(self) -> str:
         def row(cells: Sequence[str], tag: str) -> str:
@@ -164,5 +169,9 @@ def _row(finding: Finding) -> Sequence[str]:
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A table, or if that would be too wide for a terminal, one line for each cell."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    if sum(widths) + 2 * len(widths) <= _COLUMNS:
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    cells = ([f"{name}: {cell}" for name, cell in zip(rows[0], row, strict=True) if cell] for row in rows[1:])
+    return "\n\n".join(map("\n    ".join, cells))

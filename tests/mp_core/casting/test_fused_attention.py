@@ -21,6 +21,7 @@ from tests.support.fusion import (
     fused_ops,
     near_misses,
 )
+from tests.support.meshes import AUTO, make_mesh
 from tests.support.programs import equations
 from tests.support.slow import slow_except
 from tests.support.spellings import (
@@ -31,6 +32,7 @@ from tests.support.spellings import (
     MASK,
     MASKINGS,
     QKV,
+    SEGMENTS,
     attention,
     own_softmax,
     soft_cap,
@@ -305,3 +307,18 @@ def test_a_factor_that_brings_the_queries_and_the_keys_into_range(policy, factor
     args = QKV[0] / np.float32(factor), QKV[1] / np.float32(factor), QKV[2]
     assert fused_ops(mp.autocast(fn, policy), *args) == ["dot_product_attention"]
     assert_accurate(mp.autocast(fn, policy)(*args), attention(*QKV), bound=1e-2)
+
+
+@pytest.mark.parametrize("name", slow_except(["packed", "one additive array", "dropout in linen"], "packed"))
+def test_a_batch_that_is_placed_on_a_mesh_is_fused_too(name):
+    def fn(q, k, v, tokens):
+        mask = nn.combine_masks(nn.make_causal_mask(tokens), nn.make_attention_mask(tokens > 0, tokens > 0))
+        return ATTENTIONS[name](nn.dot_product_attention(q, k, v, mask=mask), k, v)
+
+    tokens = jax.device_put(SEGMENTS, jax.NamedSharding(make_mesh(AUTO), jax.P("data")))
+    fast = mp.autocast(fn, "c=f16")
+    assert fused_ops(fast, *QKV, tokens) == ["dot_product_attention"] * 2
+    actual, expected = (
+        jax.jit(jax.grad(lambda *args, f=f: (f(*args) ** 2).sum()))(*QKV, tokens) for f in (fast, fn)
+    )
+    assert_accurate(actual, expected, bound=2 * F16_ROUNDINGS)

@@ -303,3 +303,19 @@ def test_a_tied_parameter_is_stored_in_the_wider_dtype_unrounded(path):
     model = with_policy(plain, "bf16", {path: "f32"})
     assert model.first.factor is model.second.factor
     np.testing.assert_array_equal(model.first.factor[...], plain.first.factor[...], strict=True)
+
+
+@pytest.mark.parametrize("uses_with_policy", [False, True])
+def test_the_audits_rules_fit_an_nnx_model(uses_with_policy):
+    model = nnx.Sequential(
+        linear(kernel_init=nnx.initializers.constant(1e4)), nnx.RMSNorm(8, rngs=nnx.Rngs(KEY))
+    )
+
+    def audited(rules):
+        if uses_with_policy:
+            return mp.audit(lambda model, x: model(x), with_policy(model, "c=f16", rules), np.abs(X) + 1)
+        return mp.audit(mp.autocast(lambda model, x: model(x), "c=f16", rules), model, np.abs(X) + 1)
+
+    report = audited(None)
+    assert report.rules == {"layers/0": "f32"} and audited(report.rules).ok
+    assert max(map(len, str(report).splitlines())) <= 120
