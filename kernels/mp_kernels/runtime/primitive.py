@@ -122,7 +122,8 @@ def _transpose(cotangents: Sequence[Any], *args: Any, op: Op, request: Request) 
 def _sharded_like(cotangent: jax.Array, operand: Any) -> jax.Array:
     if jax.typeof(cotangent).sharding.spec == operand.sharding.spec:
         return cotangent
-    return jax.sharding.reshard(cotangent, operand.sharding)
+    # An operand that was never placed on a mesh has none in its type.
+    return jax.sharding.reshard(cotangent, jax.typeof(cotangent).sharding.update(spec=operand.sharding.spec))
 
 
 def _batch(axis: Any, args: Arrays, dims: Sequence[int | None], *, op: Op, request: Request) -> Any:
