@@ -145,7 +145,8 @@ def _largest_block(problem: AttentionProblem, wgmma: bool) -> int:
     """The most keys whose scores fit in registers beside the accumulators."""
     has_extras = problem.bias_shape is not None or problem.softcap is not None
     if problem.gradients:
-        is_light = wgmma and not has_extras and problem.dropout_shape is None
+        has_row_data = problem.dropout_shape is not None or "key_segments" in problem.operands
+        is_light = wgmma and not has_extras and not has_row_data
         return 64 if max(widths(problem)) <= 64 or is_light else 32
     if widths(problem)[1] > 128:
         return 32 if has_extras or not wgmma else 64
