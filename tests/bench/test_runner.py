@@ -107,6 +107,8 @@ def test_checks_come_first_then_whole_models_then_ops_and_tuning_last(tmp_path):
         "whole_model",
         "norm",
         "matmul",
+        "experts",
+        "attention",
         "optimizer",
         "fp8",
         "tune",

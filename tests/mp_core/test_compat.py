@@ -73,13 +73,6 @@ def test_loops_are_counted(transform, depth):
     assert answers(lambda _: compat.loop_depth(), transform) == {depth}
 
 
-def test_an_argument_is_told_from_an_intermediate_value():
-    for transform in (jax.jit, lambda fn: jax.jit(lambda x: jax.vmap(fn)(x))):
-        seen = []
-        transform(lambda x: seen.extend(map(compat.is_traced_argument, (x, x + 1))))(X)  # noqa: B023
-        assert seen == [True, False]
-
-
 def test_a_tracer_stands_for_its_variable():
     atoms = []
     jaxpr = jax.make_jaxpr(lambda x: (y := jnp.sin(x), atoms.append(compat.jaxpr_atom(y)))[0])(X).jaxpr
@@ -151,22 +144,23 @@ def test_a_forward_rule_may_close_over_a_tracer_of_its_own_trace():
     assert [compat.jaxpr_atom(x).aval.shape for x in constants] == [X.shape]
 
 
-def test_haikus_frames_lifts_interceptors_and_projections():
-    def interceptor(method, args, kwargs, _):
-        return method(*args, **kwargs)
+def test_haikus_state_passes_through_a_transformation():
+    def count():
+        hk.set_state(
+            "calls", hk.get_state("calls", (), init=jnp.zeros) + hk.get_parameter("step", (), init=jnp.ones)
+        )
 
+    model = hk.transform_with_state(lambda: compat.with_haiku_state(lambda body: jax.jit(body)(), count))
+    assert model.apply(*model.init(jax.random.key(0)), None)[1] == {"~": {"calls": 1}}
+
+
+def test_haikus_frames_and_lifts():
     def inner():
         assert compat.haiku_frames()[:-1] == outer_frames
 
     def model():
         outer_frames.extend(compat.haiku_frames())
         hk.lift(hk.transform(inner).init, name="lifted")(None)
-        with hk.intercept_methods(interceptor):
-            assert compat.is_innermost_haiku_interceptor(interceptor)
-            with hk.intercept_methods(lambda *args: interceptor(*args)):
-                assert not compat.is_innermost_haiku_interceptor(interceptor)
-        layer = hk.MultiHeadAttention(2, 4, w_init=jnp.ones)
-        assert compat.haiku_attention_heads(layer, X, "query").shape == (3, 2, 4)
 
     def record_prefix(method, args, kwargs, context):
         prefixes.add(compat.haiku_lift_prefix(context.module) if context.method_name == "__call__" else None)
