@@ -108,7 +108,6 @@ def test_checks_come_first_then_whole_models_then_ops_and_tuning_last(tmp_path):
         "norm",
         "matmul",
         "experts",
-        "attention",
         "optimizer",
         "fp8",
         "tune",
