@@ -213,9 +213,9 @@ def _describe_backends(
     for (op, chosen, reason), count in collections.Counter((r.op, r.backend, r.reason) for r in rows).items():
         print(f"  {count:>4} x {op:<28}{chosen:<12}{reason}")
 
-    # Attention and the MLP's activation have no Pallas kernel, so they say nothing about the chosen backend.
-    without_kernel = ("dot_product_attention", "gated_mlp_activation")
-    used = collections.Counter(row.backend for row in rows if not row.op.startswith(without_kernel))
+    # Most backends have no kernel for these ops, so they say nothing about the chosen backend.
+    left_out = ("dot_product_attention", "gated_mlp_activation", "cross_entropy")
+    used = collections.Counter(row.backend for row in rows if not row.op.startswith(left_out))
     if requested in backends.KERNEL_BACKENDS:
         if used["jnp"]:
             print(f"{used['jnp']} of {used.total()} ops fell back to jnp, for the reasons given above.")
