@@ -249,14 +249,33 @@ class KernelOp(Op):
 class Contraction(KernelOp):
     """A matrix product of "lhs" and "rhs". A `jax.checkpoint` policy sees it as a `dot_general`."""
 
+    lhs: Axes
+    rhs: Axes
+    result: Axes
     compute: np.dtype
     precision: Any
+    out_spec: PartitionSpec | None = None
 
     has_products: ClassVar[bool] = True
 
     @abc.abstractmethod
     def dimension_numbers(self) -> Any:
         """The product's axes, in the form that `lax.dot_general` takes."""
+
+    def result_spec(self) -> PartitionSpec | None:
+        return self.out_spec
+
+    def gradient_of(self, factor: str, dtype: np.dtype, spec: PartitionSpec | None) -> Self:
+        """The product in which the cotangent takes the place of `factor`, and `factor` that of the result."""
+        return dataclasses.replace(
+            self,
+            name=self.name.removesuffix("_bwd") + "_bwd",
+            lhs=self.result if factor == "lhs" else self.lhs,
+            rhs=self.result if factor == "rhs" else self.rhs,
+            result=self.lhs if factor == "lhs" else self.rhs,
+            out_dtypes=Dtypes(y=dtype),
+            out_spec=spec,
+        )
 
     def casts(self) -> Mapping[str, np.dtype]:
         return dict.fromkeys(("lhs", "rhs"), self.compute)

@@ -64,12 +64,8 @@ class Dot(Contraction):
     differentiated.
     """
 
-    lhs: Axes
-    rhs: Axes
-    result: Axes
     bias: Axes | None = None
     activation: str | None = None
-    out_spec: PartitionSpec | None = None
     fp8: Fp8 | None = None
     why_not_fp8: str = ""  # for `explain`, if the caller has decided against an fp8 policy
 
@@ -249,9 +245,6 @@ class Dot(Contraction):
 
     # Sharding.
 
-    def result_spec(self) -> PartitionSpec | None:
-        return self.out_spec
-
     def gains_from_shards(self) -> bool:
         # The GEMM can round its own result unless the contraction is split, which only the shards show.
         is_rounded = self.compute in (BF16, F16) and self.out_dtypes["y"] == self.compute
@@ -320,18 +313,10 @@ class Dot(Contraction):
     def transpose(self, call: Call, cotangents: Named, known: Named, linear: Avals) -> Named:
         if self._has_epilogue:
             return super().transpose(call, cotangents, known, linear)
-        # The cotangent takes the place of the linear factor, and that factor takes the place of the result.
         ((name, aval),) = linear.items()
-        backward = dataclasses.replace(
-            self,
-            name=self.name.removesuffix("_bwd") + "_bwd",
-            lhs=self.result if name == "lhs" else self.lhs,
-            rhs=self.result if name == "rhs" else self.rhs,
-            result=self.lhs if name == "lhs" else self.rhs,
-            out_dtypes=Dtypes(y=aval.dtype),
-            out_spec=sharding.explicit_spec(aval),
-            fp8=self.fp8 and dataclasses.replace(self.fp8, cotangent=name),
-        )
+        backward = self.gradient_of(name, aval.dtype, sharding.explicit_spec(aval))
+        if self.fp8 is not None:
+            backward = dataclasses.replace(backward, fp8=dataclasses.replace(self.fp8, cotangent=name))
         return {name: call(backward, known | {name: cotangents["y"]})["y"]}
 
 

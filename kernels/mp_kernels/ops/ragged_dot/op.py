@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
 from mp_kernels.core import sharding
 from mp_kernels.core.arrays import F32, cast, widened
@@ -44,11 +43,7 @@ class RaggedDot(Contraction, IgnoresShardings):
     `Dot`, the factors are cast to `compute` inside the op, so each gradient is rounded only to its own dtype.
     """
 
-    lhs: Axes
-    rhs: Axes
     group_sizes: Axes
-    result: Axes
-    out_spec: PartitionSpec | None = None
     wants_fp8: bool = False  # for `explain`
 
     family: ClassVar[Family] = FAMILY
@@ -58,9 +53,6 @@ class RaggedDot(Contraction, IgnoresShardings):
         operands = {"lhs": self.lhs, "rhs": self.rhs, "group_sizes": self.group_sizes}
         # A row's group depends on its position among all rows, and on the sizes of all earlier groups.
         return Labels(operands, {"y": self.result}, {"y": Reduction.SUM}, unsplittable=(ROWS, GROUPS))
-
-    def result_spec(self) -> PartitionSpec | None:
-        return self.out_spec
 
     def needs_shards(self) -> bool:
         # The rows of a batch are sorted together, so XLA would send all of them to every device.
@@ -175,15 +167,6 @@ class RaggedDot(Contraction, IgnoresShardings):
         return {"y": y}, {"y": cast(functools.reduce(jnp.add, terms), y.dtype)}
 
     def transpose(self, call: Call, cotangents: Named, known: Named, linear: Avals) -> Named:
-        # The cotangent takes the place of the linear factor, and that factor takes the place of the result.
         ((name, aval),) = linear.items()
-        backward = dataclasses.replace(
-            self,
-            name=self.name.removesuffix("_bwd") + "_bwd",
-            lhs=self.result if name == "lhs" else self.lhs,
-            rhs=self.result if name == "rhs" else self.rhs,
-            result=self.lhs if name == "lhs" else self.rhs,
-            out_dtypes=Dtypes(y=aval.dtype),
-            out_spec=sharding.explicit_spec(aval),
-        )
+        backward = self.gradient_of(name, aval.dtype, sharding.explicit_spec(aval))
         return {name: call(backward, known | {name: cotangents["y"]})["y"]}
