@@ -1,4 +1,4 @@
-"""Every use of private JAX and Haiku API in `mp_core`."""
+"""Every use of private JAX, Haiku and Flax API in `mp_core`."""
 
 import functools
 import itertools
@@ -15,6 +15,8 @@ _LOOPS = frozenset({"scan", "fori_loop", "while_body"})
 _JAX = Path(jax.__file__).parent
 _ROUTINES = frozenset({"linalg", "scipy", "polynomial", "ode"})
 _SCOPE_ENTRY = type(source_info_util.new_name_stack("scope").stack[0])
+# This attribute of an NNX module records the transformation under which it was made.
+NNX_STATE = "_pytree__state"
 
 
 def is_eager() -> bool:

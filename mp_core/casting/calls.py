@@ -12,11 +12,9 @@ import jax
 import numpy as np
 from jax.tree_util import Partial
 
+from mp_core import compat
 from mp_core.casting import rules
 from mp_core.rules import Path
-
-# This attribute of an NNX module records the transformation under which it was made.
-_NNX_STATE = "_pytree__state"
 
 
 class Call:
@@ -197,9 +195,9 @@ def _is_nnx_object(node: Any) -> bool:
 def _flatten(node: Any) -> _Flat:
     """Flattens a node as far as the NNX objects inside it."""
     if _is_module(node) and not jax.tree_util.is_tree_node(type(node)):
-        attributes = {name: x for name, x in vars(node).items() if name != _NNX_STATE}
+        attributes = {name: x for name, x in vars(node).items() if name != compat.NNX_STATE}
         leaves, structure = jax.tree.flatten(attributes, is_leaf=_is_nnx_object)
-        return leaves, _Attributes(type(node), type(vars(node)[_NNX_STATE]), structure)
+        return leaves, _Attributes(type(node), type(vars(node)[compat.NNX_STATE]), structure)
     return jax.tree.flatten(node, is_leaf=lambda x: x is not node and _is_nnx_object(x))
 
 
@@ -213,7 +211,7 @@ class _Attributes:
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
         module: Any = object.__new__(self.cls)
-        vars(module).update(self.attributes.unflatten(leaves), **{_NNX_STATE: self.state()})
+        vars(module).update(self.attributes.unflatten(leaves), **{compat.NNX_STATE: self.state()})
         return module
 
 
