@@ -39,11 +39,11 @@ class Interpreter:
     run_nested: Callable[..., Sequence[Any]]  # `control_flow.run_nested`, which calls back for each body
     recompute: bool = True  # False where the user's code has chosen what the backward pass keeps
     in_scan: bool = False
+    in_derivative_rule: bool = False
 
     def trace(self, fn: Callable[..., Any], *args: Any) -> Any:
         """Returns the user's code as a closed jaxpr. Our own ops in it take our policy."""
-        # Only `inside_custom_derivative` gives an interpreter that traces and does not recompute.
-        with self._scopes(), marks.tracing(not self.recompute), jax.default_matmul_precision(None):
+        with self._scopes(), marks.tracing(self.in_derivative_rule), jax.default_matmul_precision(None):
             return jax.make_jaxpr(fn)(*args)
 
     def run(self, flow: Dataflow, args: Sequence[Any], computed: dict[Any, Any] | None = None) -> list[Any]:
@@ -102,7 +102,7 @@ class Interpreter:
         return dataclasses.replace(self, recompute=False)
 
     def inside_custom_derivative(self) -> "Interpreter":
-        return dataclasses.replace(self, recompute=False, fuse=False)
+        return dataclasses.replace(self, recompute=False, fuse=False, in_derivative_rule=True)
 
     def _step(self, eqn: JaxprEqn, flow: Dataflow) -> Step:
         if eqn in flow.products:

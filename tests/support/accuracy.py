@@ -1,5 +1,6 @@
 """The accuracy that docs/numerics.md promises, as an assertion."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -37,3 +38,8 @@ def assert_accurate(actual, expected, *, terms=None, bound=None):
     size = np.linalg.norm(expected if terms is None else terms)
     assert np.isfinite(size), "the reference's norm is not finite"
     assert np.linalg.norm(error) <= bound * size, f"error {np.linalg.norm(error) / size:.3g} > {bound:g}"
+
+
+def assert_same(actual, expected, bound=None):
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert_accurate(a, e, bound=bound)

@@ -2,9 +2,6 @@
 
 import functools
 import os
-import pathlib
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +18,13 @@ from mp_kernels.core.chips import CHIPS
 from mp_kernels.runtime import auto_axes, device_grid, dispatch
 from tests.mp_kernels.ops.test_cudnn import model_of_cudnn
 from tests.support import attention, experts
-from tests.support.accuracy import BOUNDS, assert_accurate, f64, normal
+from tests.support.accuracy import BOUNDS, assert_accurate, assert_same, f64, normal
 from tests.support.backends import BF16, F32, GPU_BACKEND, HAS_MOSAIC_GPU, needs_mosaic_gpu
-from tests.support.meshes import AUTO, EXPLICIT, make_mesh, run, sharded_as
+from tests.support.meshes import AUTO, make_mesh, run
 from tests.support.slow import slow_except
 from tests.support.tracing import with_gradients
 
 CPUS = jax.devices("cpu")[:4]
-ROOT = pathlib.Path(__file__).parents[3]
 
 
 @pytest.fixture
@@ -53,11 +49,6 @@ def launched(monkeypatch):
     auto_axes._partitioned.cache_clear()
     yield launches
     auto_axes._partitioned.cache_clear()
-
-
-def assert_same(actual, expected, bound=None):
-    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        assert_accurate(a, e, bound=bound)
 
 
 def attend(*args):
@@ -356,42 +347,6 @@ def test_a_shard_map_may_leave_axes_to_xla(manual, launched):
         assert_same(results, jax.jit(halves)(*args), bound=1e-5)
 
 
-def in_a_subprocess(script, *args, **variables):
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "kernels")])
-    environment = os.environ | {"PYTHONPATH": paths, "JAX_PLATFORMS": "cpu"} | variables
-    done = subprocess.run(
-        [sys.executable, "-c", script, *args], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-# XLA numbers the devices inside the `shard_map` in the order of the result's sharding.
-ON_TWELVE_DEVICES = """
-import itertools, jax, numpy as np
-import mp_core as mp
-from mp_kernels.runtime import lowering
-lowering._PARTITIONED_PLATFORMS = ("cpu",)
-a, b = (np.random.default_rng(i).integers(-2, 3, (2, 12, 12)).astype("float16") for i in range(2))
-for names in itertools.permutations("mxy"):
-    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), [{"m": 2, "x": 2, "y": 3}[n] for n in names]), names)
-    for rows, inner in ("xy", "yx"):
-        def product(a, b):
-            a = jax.lax.with_sharding_constraint(a[0], jax.P(rows, inner))
-            b = jax.lax.with_sharding_constraint(b[0], jax.P(inner))
-            return jax.lax.with_sharding_constraint(mp.matmul(a, b), jax.P(rows))[None]
-        with jax.set_mesh(mesh):
-            fn = jax.jit(jax.shard_map(product, in_specs=jax.P("m"), out_specs=jax.P("m"), axis_names={"m"}))
-            assert "mp_partitioned" in fn.lower(a, b).as_text()
-            assert "all-gather" not in fn.lower(a, b).compile().as_text()
-            np.testing.assert_array_equal(fn(a, b), a @ b)
-"""
-
-
-def test_sums_reach_the_right_devices_with_a_manual_axis_and_two_auto_axes():
-    in_a_subprocess(ON_TWELVE_DEVICES, JAX_NUM_CPU_DEVICES="12")
-
-
 @pytest.mark.parametrize("sizes", [(2, 3), (3, 2), (4, 3, 2), (6, 10)], ids=str)
 def test_every_sharding_of_a_mesh_is_understood(sizes):
     names = "abc"[: len(sizes)]
@@ -400,29 +355,6 @@ def test_every_sharding_of_a_mesh_is_understood(sizes):
     shardings = [(NamedSharding(mesh, spec)._to_xla_hlo_sharding(3), 3) for spec in specs]
     grid = device_grid.fitting(mesh.size, shardings)
     assert [(grid.sharding_of(grid.spec_of(*pair)), 3) for pair in shardings] == shardings
-
-
-COUNTS_CACHE_HITS = """
-import sys, jax, numpy as np
-import mp_core as mp
-from mp_kernels.runtime import lowering
-lowering._PARTITIONED_PLATFORMS = ("cpu",)
-events = []
-jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
-mesh = jax.sharding.Mesh(jax.devices(), "a")
-x = jax.device_put(np.ones((8, 8), "float16"), jax.NamedSharding(mesh, jax.P("a")))
-for z_loss in map(float, sys.argv[1:]):
-    lowered = jax.jit(lambda x: mp.linear_cross_entropy(x, x, np.arange(8), z_loss=z_loss)).lower(x)
-    assert "mp_partitioned" in lowered.as_text()
-    events.clear()
-    print(round(float(lowered.compile()(x))), "/jax/compilation_cache/cache_hits" in events)
-"""
-
-
-def test_the_persistent_cache_hits_in_a_second_process_and_tells_ops_apart(tmp_path):
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    assert in_a_subprocess(COUNTS_CACHE_HITS, "0", PYTHONHASHSEED="1", **cache) == "2 False\n"
-    assert in_a_subprocess(COUNTS_CACHE_HITS, "1", "0", PYTHONHASHSEED="2", **cache) == "104 False\n2 True\n"
 
 
 def test_the_jnp_backend_and_exported_programs_have_no_custom_call(launched):
@@ -464,79 +396,3 @@ def test_explain_says_what_it_knows_of_the_shardings():
     assert row(norm, P(("data", "model")), (2**20, 4096)).backend == GPU_BACKEND
     assert row(norm, P(("data", "model")), (2**21, 4096)).backend == "jnp"
     assert "needs to know its operands' shardings" in row(lambda x: norm(x * 2), P(), target="v5e").reason
-
-
-def _constrained(x, spec=None):
-    return with_sharding_constraint(x * 2, spec or P("data"))
-
-
-def _in_jit_with_shardings(x):
-    return jax.jit(mp.rms_norm, in_shardings=jax.typeof(x).sharding.update(spec=P("model")))(x * 2)
-
-
-def _written_out(x):
-    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)
-
-
-ON_A_TPU = {
-    # A program, and whether it states the sharding of the norm's operand.
-    "an argument": (mp.rms_norm, True),
-    "a cast argument": (lambda x: mp.rms_norm(x.astype(BF16)), True),
-    "a computed operand": (lambda x: mp.rms_norm(x * 2), False),
-    "a constraint": (lambda x: mp.rms_norm(_constrained(x)), True),
-    "an open constraint": (lambda x: mp.rms_norm(_constrained(x, P("data", P.UNCONSTRAINED))), False),
-    "an uneven constraint": (lambda x: mp.rms_norm(_constrained(x[1:])), False),
-    "split rows": (lambda x: mp.rms_norm(_constrained(x, P(None, "model"))), False),
-    "a nested jit": (lambda x: jax.jit(mp.rms_norm)(x) + 1, False),
-    "a nested jit with shardings": (_in_jit_with_shardings, True),
-    "a checkpoint": (lambda x: jax.checkpoint(mp.rms_norm)(x) + 1, False),
-    "a scan": (
-        lambda x: jax.lax.scan(lambda h, _: (mp.rms_norm(_constrained(h)), None), x, length=2)[0],
-        True,
-    ),
-    "autocast": (mp.autocast(lambda x: _written_out(_constrained(x)), "c=bf16"), True),
-    "a partly manual shard_map": (
-        jax.shard_map(
-            lambda x: mp.rms_norm(_constrained(x, P("model"))),
-            in_specs=P("data"),
-            out_specs=P("data"),
-            axis_names={"data"},
-        ),
-        True,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", ON_A_TPU)
-def test_a_tpu_kernel_runs_where_the_sharding_is_stated_and_explain_agrees(name):
-    fn, is_stated = ON_A_TPU[name]
-    device = CHIPS["v5e"].abstract_mesh().abstract_device
-    mesh = AbstractMesh((2, 2), ("data", "model"), (AUTO, AUTO), abstract_device=device)
-    x = jax.ShapeDtypeStruct((64, 128), F32, sharding=NamedSharding(mesh, P("data")))
-    with jax.sharding.use_abstract_mesh(mesh):
-        text = jax.jit(fn).trace(x).lower(lowering_platforms=("tpu",)).as_text()
-        (row,) = mp.explain(fn, x, target="v5e").rows
-    assert ("tpu_custom_call" in text, row.backend == "mosaic_tpu") == (is_stated, is_stated)
-    assert auto_axes.TARGET not in text
-
-
-@pytest.mark.parametrize("kinds", [(AUTO,), (EXPLICIT, AUTO)], ids=["auto", "mixed"])
-def test_tpu_kernels_give_the_unsharded_values(kinds):
-    def norm(x, scale, backend):
-        return mp.rms_norm(x, scale, backend=backend, interpret=backend != "jnp")
-
-    args = normal(0, (16, 128), F32), normal(1, (16, 128), F32), normal(2, (128,), F32)
-    mesh, spec = make_mesh(*kinds), P(("data", "model"))
-    fn = with_gradients(functools.partial(norm, backend="mosaic_tpu"))
-    results, moved, kernels = run(mesh, fn, args, (spec, spec, P()))
-    assert kernels == {("rms_norm", "mosaic_tpu"), ("rms_norm_bwd", "mosaic_tpu")}
-    assert set(moved) == {"all-reduce"} and sharded_as(results[0], mesh, spec)
-    assert_same(results, with_gradients(functools.partial(norm, backend="jnp"))(*args), bound=1e-5)
-
-
-def test_a_required_tpu_kernel_names_the_ways_out():
-    def fn(x):
-        return mp.rms_norm(x * 2, backend="mosaic_tpu", interpret=True)
-
-    with pytest.raises(mp.UnsupportedError, match=r"(?s)Auto.*with_sharding_constraint.*Explicit.*shard_map"):
-        run(make_mesh(AUTO), fn, (np.ones((8, 128), BF16),), (P("data"),))
