@@ -166,8 +166,11 @@ def _with_block(
         gaps += jnp.sum(columns.with_padding(peak - values, 0))
     if problem.with_argmax:
         # As in jnp, the first of equal values wins, and a NaN beats every number.
-        is_best = (real == own_peak) | (real != real)
-        best = -jnp.max(lax.select(is_best, -columns.positions().astype(F32), columns.filled(-np.inf)))
-        is_better = (own_peak > old.peak) | ((own_peak != own_peak) & (old.peak == old.peak))
-        argmax = lax.select(is_better, seen + best, argmax)
+        # A NaN's rank is positive. The maximum can't show one, because the interpreter's may drop it.
+        earliness, size = -columns.positions().astype(F32), columns.block.columns
+        ranks = lax.select(real == own_peak, earliness, columns.filled(-np.inf))
+        rank = jnp.max(lax.select(real != real, earliness + size, ranks))
+        is_better = ((own_peak > old.peak) | (rank > 0)) & (old.peak == old.peak)
+        argmax = lax.select(is_better, seen + lax.select(rank > 0, size - rank, -rank), argmax)
+        peak = lax.select(rank > 0, jnp.float32(np.nan), peak)
     return _Running(peak, exponentials, picked, gaps, argmax)
