@@ -199,7 +199,7 @@ def test_side_effects_between_the_losses_and_their_sum_keep_their_order():
         total = jax.new_ref(jnp.zeros(()))
         losses = integer_loss(p["x"] @ p["w"], LABELS)
         total[...] = lax.stop_gradient(losses.sum())
-        return losses.sum() / total[...], ()
+        return losses.sum() / lax.stop_gradient(total[...]), ()
 
     assert_same(jax.jit(step(mp.autocast(fn, "c=f16")))(PARAMS), jax.jit(step(fn))(PARAMS))
 
