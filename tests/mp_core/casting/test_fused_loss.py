@@ -199,7 +199,9 @@ def test_side_effects_between_the_losses_and_their_sum_keep_their_order():
         total = jax.new_ref(jnp.zeros(()))
         losses = integer_loss(p["x"] @ p["w"], LABELS)
         total[...] = lax.stop_gradient(losses.sum())
-        return losses.sum() / lax.stop_gradient(total[...]), ()
+        # The write has to wait for the fused loss. This read has no operand that makes it wait too.
+        stored = lax.stop_gradient(total[...])
+        return losses.sum() / stored, ()
 
     assert_same(jax.jit(step(mp.autocast(fn, "c=f16")))(PARAMS), jax.jit(step(fn))(PARAMS))
 
